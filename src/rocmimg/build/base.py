@@ -1,0 +1,78 @@
+"""Finds the base image, and a name for it that cannot come to mean another."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rocmimg import storage
+from rocmimg.engine import Engine, Image
+from rocmimg.environments import ImageEnvironment
+from rocmimg.errors import InputError, ServiceError
+from rocmimg.plan.lock import LockedBase
+from rocmimg.progress import Progress
+from rocmimg.reference import Reference
+
+
+@dataclass(frozen=True)
+class Base:
+    #: As the recipe or the user wrote it.
+    name: str
+    image: Image
+    digest: str | None
+
+    @property
+    def pinned(self) -> str:
+        """For FROM, which cannot take an image id."""
+        return (
+            str(Reference.parse(self.name).at(self.digest))
+            if self.digest
+            else f"localhost/rocmimg-base:{self.image.id[:24]}"
+        )
+
+    @property
+    def user(self) -> str | None:
+        return None if self.image.user.partition(":")[0] in ("", "0", "root") else self.image.user
+
+    @property
+    def locked(self) -> LockedBase:
+        return LockedBase(image=self.name, digest=self.digest, id=None if self.digest else self.image.id)
+
+    @contextlib.contextmanager
+    def pinned_for_build(self, engine: Engine) -> Iterator[None]:
+        """A failed build takes the local name away again, unless another build is using it."""
+        with storage.locked(storage.cache_dir("bases") / self.image.id, shared=True) as lock:
+            is_new = not self.digest and engine.inspect(self.pinned) is None
+            if is_new:
+                engine.tag(self.image.id, self.pinned)
+            try:
+                yield
+            except BaseException:
+                # If the engine is gone the name has to stay; the first error is the one to report.
+                with contextlib.suppress(BlockingIOError, ServiceError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    if is_new and len(engine.require(self.pinned).tags) > 1:
+                        engine.untag(self.pinned)
+                raise
+
+
+def obtain(engine: Engine, name: str, progress: Progress, digest: str | None = None) -> Base:
+    """The image of that name, pulled if the engine lacks it. A lock's `digest` goes before the tag."""
+    reference = Reference.parse(name)
+    wanted = reference.at(digest) if digest else reference
+    image = engine.inspect(str(wanted) if digest else name)
+    if image is None:
+        if reference.is_local:
+            raise InputError(
+                f"{engine.name} has no image {name}", "Build or load it first; localhost/ names are never pulled."
+            )
+        engine.transfer("pull", wanted, progress)
+        image = engine.require(str(wanted))
+    known = sorted(str(found.digest) for found in map(Reference.parse, image.digests) if found.name == reference.name)
+    return Base(name, image, None if reference.is_local else wanted.digest or next(iter(known), None))
+
+
+def environment_of(engine: Engine, name: str, progress: Progress) -> ImageEnvironment:
+    return ImageEnvironment(engine, obtain(engine, name, progress).image, name)

@@ -1,0 +1,113 @@
+"""Builds many images side by side, and carries on past a failure."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rocmimg import process
+from rocmimg.build.job import Job
+from rocmimg.build.options import Options
+from rocmimg.errors import InputError, RocmimgError, from_os_error
+from rocmimg.policy import load_policy
+from rocmimg.progress import Progress
+from rocmimg.recipe.load import Target, load_target
+from rocmimg.report import CheckFailedError, CheckResult, Report
+from rocmimg.resources import builtin_recipes
+
+BUILT, FAILED = "built", "failed"
+
+
+@dataclass
+class Outcome:
+    name: str
+    arch: str
+    status: str = FAILED
+    seconds: float = 0
+    id: str | None = None
+    tags: Sequence[str] = field(default_factory=list)
+    report: Report | None = None
+    log: Path | None = None
+    error: RocmimgError | None = None
+
+    @property
+    def report_for_ci(self) -> Report | None:
+        """A build that failed outside the checks must not look like an empty, green suite."""
+        if self.error is None or (self.report and self.report.failed):
+            return self.report
+        return Report([*(self.report.checks if self.report else ()), CheckResult("build", "failed", str(self.error))])
+
+    def to_json(self) -> dict[str, Any]:
+        report = self.report.to_json() if self.report else {"checks": [], "notice": None}
+        error = self.error and {"message": str(self.error), "hint": self.error.hint, "exit_code": self.error.exit_code}
+        plain = {key: getattr(self, key) for key in ("name", "arch", "status", "id", "tags")}
+        log = str(self.log) if self.log else None
+        return plain | {
+            "seconds": round(self.seconds, 1),
+            "log": log,
+            "error": error,
+            "checks": report["checks"],
+            "notice": report["notice"],
+        }
+
+
+def expand(targets: Sequence[str], archs: Sequence[str], everything: bool = False) -> list[tuple[Target, str]]:
+    """Every target on every arch; with no arch, on those that its recipe lists.
+
+    A target that was named must have each arch. One that `everything` brought in is left out where it does not.
+    """
+    if not targets and not everything:
+        raise InputError("there is nothing to build", "Name a stack, a recipe or a project folder, or pass --all.")
+    wanted = list(dict.fromkeys(map(load_policy().arch, archs)))
+    pairs = []
+    for name in dict.fromkeys([*targets, *(builtin_recipes() if everything else ())]):
+        target = load_target(name)
+        if not wanted and not target.archs:
+            raise InputError(f"{target.label} lists no arch", "Pass --arch, such as --arch gfx942.")
+        pairs += [(target, arch) for arch in wanted or target.archs if name in targets or arch in target.archs]
+    if not pairs:
+        raise InputError(f"no built-in stack has {', '.join(wanted)}", "`rocmimg list` shows their archs.")
+    return pairs
+
+
+def build_one(target: Target, arch: str, options: Options, progress: Progress) -> Outcome:
+    outcome, start = Outcome(target.name, arch), time.monotonic()
+    try:
+        job = Job(target, arch, options, progress)
+        job.warn_of_findings()
+        built = job.build()
+        outcome.id, outcome.tags, outcome.report, outcome.log = built.id, built.tags, built.report, built.log
+        outcome.status = BUILT
+    except (RocmimgError, OSError) as error:
+        outcome.error = error if isinstance(error, RocmimgError) else from_os_error(error)
+        outcome.report = error.report if isinstance(error, CheckFailedError) else outcome.report
+    outcome.seconds = time.monotonic() - start
+    return outcome
+
+
+def build_all(
+    pairs: Sequence[tuple[Target, str]], options: Options, progress_for: Callable[[str], Progress], jobs: int = 1
+) -> list[Outcome]:
+    if len(pairs) > 1 and (options.tags or options.lock):
+        raise InputError(
+            "--tag and --lock name one image's, but several are being built", "Use --registry, or build one."
+        )
+    if jobs == 1 or len(pairs) == 1:
+        return [build_one(target, arch, options, progress_for(f"{target.name}/{arch}")) for target, arch in pairs]
+    with ThreadPoolExecutor(jobs) as pool:
+        futures = [
+            pool.submit(build_one, target, arch, options, progress_for(f"{target.name}/{arch}"))
+            for target, arch in pairs
+        ]
+        try:
+            return [future.result() for future in futures]
+        except KeyboardInterrupt:
+            pool.shutdown(wait=False, cancel_futures=True)
+            while not all(future.done() for future in futures):
+                process.interrupt_threads()
+                time.sleep(0.1)
+            raise

@@ -1,0 +1,252 @@
+"""One target on one arch: planned, locked, rendered or built."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rocmimg import __version__, labels, storage
+from rocmimg.build import identity
+from rocmimg.build.base import Base, obtain
+from rocmimg.build.options import Options
+from rocmimg.build.render import MARKER, Rendered, render, render_torch_base
+from rocmimg.build.runner import Runner
+from rocmimg.engine import Engine, find_engine
+from rocmimg.environments import ImageEnvironment
+from rocmimg.errors import InputError, RefusedError
+from rocmimg.inventory import take_inventory
+from rocmimg.network import HostSettings
+from rocmimg.plan.lock import Lock, read_lock
+from rocmimg.plan.planner import Plan, make_plan, plan_torch
+from rocmimg.plan.resolver import Resolver
+from rocmimg.plan.uv import Uv
+from rocmimg.policy import load_policy
+from rocmimg.progress import Progress
+from rocmimg.recipe.load import Target, source_from_flag
+from rocmimg.recipe.sources import Fetcher
+from rocmimg.reference import Reference
+from rocmimg.report import Report, read_image_report
+from rocmimg.secrets import without_credentials
+
+
+@dataclass(frozen=True)
+class Built:
+    name: str
+    arch: str
+    id: str
+    tags: Sequence[str]
+    report: Report
+    log: Path
+
+
+class Job:
+    def __init__(
+        self, target: Target, arch: str, options: Options | None = None, progress: Progress | None = None
+    ) -> None:
+        self.target, self.options, self.progress = target, options or Options(), progress or Progress()
+        self.arch = load_policy().arch(arch)
+        changes: dict[str, Any] = {"extras": list(self.options.extras), "skip-checks": list(self.options.skip_checks)}
+        changes |= {"base": self.options.base} if self.options.base else {}
+        changes |= {"source": source_from_flag(self.options.source)} if self.options.source else {}
+        changes |= {"reset": ["exclude-newer"]} if self.options.no_exclude_newer else {}
+        self.recipe = target.for_arch(self.arch, changes)
+        self.base_name = str(self.recipe.base)
+        for name in (self.base_name, *self.options.tags):
+            Reference.parse(name)
+        self.settings = HostSettings.discover()
+        self.lock_path = self.options.lock or target.home / f"{self.recipe.name}-{self.arch}.lock"
+        self._key = storage.digest(target.label, self.recipe.name, self.arch, self.base_name, self.settings.indexes)[
+            :16
+        ]
+
+    @cached_property
+    def engine(self) -> Engine:
+        return find_engine(self.options.engine)
+
+    @cached_property
+    def committed_lock(self) -> Lock | None:
+        if self.options.locked and self.options.upgrade:
+            raise InputError("--locked and --upgrade contradict each other", "Leave one out.")
+        if self.options.locked and not self.lock_path.exists():
+            raise RefusedError(f"--locked was given, but there is no {self.lock_path}", "Run `rocmimg lock` first.")
+        return read_lock(self.lock_path) if self.lock_path.exists() and not self.options.upgrade else None
+
+    @property
+    def _last_lock_path(self) -> Path:
+        return storage.cache_dir("locks") / f"{self._key}.lock"
+
+    @cached_property
+    def _previous_lock(self) -> Lock | None:
+        """Without a committed lock the last run's stands in, so that versions move only when asked to."""
+        if self.committed_lock or self.options.upgrade or not self._last_lock_path.exists():
+            return self.committed_lock
+        try:
+            last = read_lock(self._last_lock_path)
+        except InputError:
+            self.progress.warn("The cached resolution is damaged, so everything is resolved again.")
+            return None
+        # A branch or an address may have moved on; a release cannot.
+        return last.model_copy(update={"sources": {name: pin for name, pin in last.sources.items() if "==" in name}})
+
+    @cached_property
+    def fetcher(self) -> Fetcher:
+        return Fetcher(self.settings, self.progress, self._previous_lock.sources if self._previous_lock else {})
+
+    @property
+    def locked_base_digest(self) -> str | None:
+        lock = self.committed_lock
+        return lock.base.digest if lock and lock.base.image == self.base_name else None
+
+    @cached_property
+    def base(self) -> Base:
+        return obtain(self.engine, self.base_name, self.progress, self.options.base_digest or self.locked_base_digest)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        return Runner(
+            self.engine, self.settings, self.options, self.progress, f"{self.recipe.name}-{self.arch}-{self._key}"
+        )
+
+    @cached_property
+    def plan(self) -> Plan:
+        environment = ImageEnvironment(self.engine, self.base.image, self.base_name)
+        uv = Uv(self.settings, take_inventory(environment, self.progress))
+        resolver = Resolver(uv, self.recipe.exclude_newer, self._previous_lock, frozen=self.options.locked)
+        torch = None
+        if self.recipe.torch and "torch" not in uv.inventory.distributions:
+            torch = plan_torch(self.recipe, resolver)
+            with (
+                self.base.pinned_for_build(self.engine),
+                self._runner.context(render_torch_base(self.base, torch, uv), "torch") as build,
+            ):
+                derived = self.engine.require(build({}))
+            environment = ImageEnvironment(self.engine, derived, f"{self.base_name} with torch")
+            resolver.uv = Uv(self.settings, take_inventory(environment, self.progress))
+        plan = make_plan(self.recipe, self.arch, self.base.locked, environment, resolver, self.fetcher, torch)
+        if plan.lock != self._previous_lock:
+            storage.write_text(self._last_lock_path, plan.lock.dumps())
+        return plan
+
+    @property
+    def lock_is_current(self) -> bool:
+        return self.committed_lock == self.plan.lock
+
+    def notes(self) -> list[str]:
+        """What the user should know about where the plan's versions came from."""
+        if self.committed_lock and not self.lock_is_current:
+            return [f"{self.lock_path.name} is out of date, and was followed as far as it fits. Run `rocmimg lock`."]
+        if not self.committed_lock and not self.plan.is_fresh and not self.recipe.exclude_newer:
+            return ["The versions are those of the last run; --upgrade looks for newer ones."]
+        return []
+
+    def warn_of_findings(self) -> None:
+        for finding in self.plan.findings:
+            if finding.warning:
+                self.progress.warn(f"{finding.subject}: {finding.reason}")
+
+    def write_lock(self) -> tuple[Path, Path]:
+        constraints = self.lock_path.with_suffix(".constraints.txt")
+        storage.write_text(constraints, self.plan.constraints)
+        storage.write_text(self.lock_path, self.plan.lock.dumps())
+        self._warn_if_local_base("lock")
+        return self.lock_path, constraints
+
+    def _warn_if_local_base(self, what: str) -> None:
+        if not self.base.digest:
+            self.progress.warn(
+                f"{self.base_name} has no registry digest, so this {what} works only where that image is."
+            )
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the image's inputs are known without resolving."""
+        return bool(self.committed_lock or self.recipe.exclude_newer)
+
+    def inputs_digest(self, base: str | None = None) -> str:
+        """`base` is the base's digest, for a caller that has it from the registry."""
+        lock = self.committed_lock if self.is_repeatable else self.plan.lock
+        if base is None and self.committed_lock and not self.lock_is_current:
+            lock = self.plan.lock
+        base = base or self.base.digest or self.base.image.id
+        return identity.inputs_digest(self.recipe, self.arch, base, self.fetcher, lock.dumps() if lock else None)
+
+    @cached_property
+    def _inputs(self) -> str:
+        return self.inputs_digest()
+
+    def _labels(self) -> dict[str, str]:
+        plan, recipe = self.plan, self.recipe
+        assert recipe.source
+        address = recipe.source.git or recipe.source.url
+        launch = recipe.model_dump(mode="json", include={"run", "smoke"}, exclude_none=True)
+        return {
+            labels.FORMAT: "1",
+            labels.NAME: recipe.name,
+            labels.ARCH: self.arch,
+            labels.INPUTS: self._inputs,
+            labels.VERSIONS: json.dumps({name: plan.versions[name] for name in plan.protected}),
+            labels.LAUNCH: json.dumps(launch),
+            labels.SKIPPED: ",".join(recipe.skip_checks),
+            # Only the finished checks can tell; `build` sets it, and plain `docker build` cannot.
+            labels.NOT_CHECKED: "unknown",
+            "io.rocmimg.version": __version__,
+            "org.opencontainers.image.title": recipe.name,
+            # Empty rather than absent, or the base's own would show through.
+            "org.opencontainers.image.source": without_credentials(address) if address and ":" in address else "",
+            "org.opencontainers.image.revision": identity.revision_of(plan.source) or "",
+            "org.opencontainers.image.base.name": str(Reference.parse(self.base_name)),
+            "org.opencontainers.image.base.digest": self.base.digest or "",
+        }
+
+    def _render(self) -> Rendered:
+        return render(self.plan, self.base, Uv(self.settings, self.plan.inventory), self._labels())
+
+    def render_to(self, folder: Path) -> None:
+        dockerfile = folder / "Dockerfile"
+        is_ours = dockerfile.is_file() and dockerfile.read_bytes().startswith(MARKER.encode())
+        if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
+            raise InputError(f"{folder} is not empty, and rocmimg did not write it", "Give -o a new or empty folder.")
+        assert self.recipe.source
+        source = Path(self.recipe.source.path or "/nowhere")
+        if folder.resolve().is_relative_to(source):  # or each rendering would contain the last
+            pattern = f"/{folder.resolve().relative_to(source)}/"
+            self.recipe = self.recipe.model_copy(update={"exclude": [*self.recipe.exclude, pattern]})
+        rendered = self._render()
+        with self.base.pinned_for_build(self.engine):
+            rendered.write(folder)
+        self._warn_if_local_base("Dockerfile")
+
+    def tags(self) -> list[str]:
+        registry, name = self.options.registry, self.recipe.name
+        published = (
+            [f"{registry}/{name}:{self.arch}-{self._inputs[:16]}", f"{registry}/{name}:{self.arch}"] if registry else []
+        )
+        return [*self.options.tags, *published] or [local_name(name, self.arch)]
+
+    def build(self) -> Built:
+        """The image is built without a tag, and gets one only when every check has had its say."""
+        rendered = self._render()
+        for note in self.notes():
+            self.progress.warn(note)
+        # A label cannot come from a step of the same build. So guess, and build again from the cache if that was wrong.
+        memory, guess = storage.cache_dir("locks") / f"{self._key}.not-checked", ""
+        with contextlib.suppress(FileNotFoundError):
+            guess = memory.read_text("ascii", "ignore")
+        with self.base.pinned_for_build(self.engine), self._runner.context(rendered) as build:
+            image = build({labels.NOT_CHECKED: guess})
+            report = read_image_report(self.engine, image)
+            if (actual := ",".join(report.not_checked)) != guess:
+                storage.write_text(memory, actual)
+                image = build({labels.NOT_CHECKED: actual})
+            for tag in (tags := self.tags()):
+                self.engine.tag(image, tag)
+        return Built(self.recipe.name, self.arch, image, tags, report, self._runner.log)
+
+
+def local_name(name: str, arch: str) -> str:
+    return f"localhost/rocmimg/{name}:{arch}"

@@ -1,0 +1,195 @@
+"""Renders the Dockerfile and gathers its context. Plain `docker build` builds the result."""
+
+from __future__ import annotations
+
+import json
+import platform
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from uv import find_uv_bin
+
+from rocmimg import labels, storage
+from rocmimg.build import expectations
+from rocmimg.build.base import Base
+from rocmimg.build.context import Files, digest_of, synchronise, under
+from rocmimg.build.steps import Step, Steps
+from rocmimg.environments import probe_files
+from rocmimg.errors import InputError
+from rocmimg.inventory import BASE_FINGERPRINTS
+from rocmimg.plan.lock import Resolution
+from rocmimg.plan.planner import Plan
+from rocmimg.plan.seal import make_seal, unset_hook
+from rocmimg.plan.uv import Uv
+from rocmimg.probe.checks.runner import EXPECTED
+from rocmimg.probe.seal import IMAGE_STATE
+from rocmimg.resources import TEMPLATES
+from rocmimg.textfiles import read_text
+
+MARKER = "# Rendered by rocmimg:"
+FOLDERS = ("installer", "steps", "stack-checks", "state", "project")
+
+
+@dataclass(frozen=True)
+class Rendered:
+    files: Files
+    #: What to tell the user when each stage starts.
+    titles: dict[str, str]
+
+    def write(self, folder: Path) -> None:
+        synchronise(folder, self.files, FOLDERS)
+
+
+@dataclass
+class _Stages:
+    """Lets the template chain stages without knowing which of them a recipe needs."""
+
+    current: str = "base"
+    marked: dict[str, str] = field(default_factory=dict)
+
+    def next(self, name: str) -> str:
+        line, self.current = f"FROM {self.current} AS {name}", name
+        return line
+
+    def mark(self, label: str) -> None:
+        self.marked[label] = self.current
+
+
+def quoted(text: str) -> str:
+    """One word of a Dockerfile, in which nothing is expanded."""
+    if re.search(r"[\x00-\x1f\x7f]", text):
+        raise InputError(f"a Dockerfile cannot hold the control character in {text!r}", "Remove it.")
+    return '"' + re.sub(r'([\\"$])', r"\\\1", text) + '"'
+
+
+def _template(name: str, override: str | None, /, **values: Any) -> bytes:
+    own = {"recipe": '{% extends "Dockerfile.j2" %}' + read_text(Path(override))} if override else {}
+    environment = jinja2.Environment(
+        loader=jinja2.ChoiceLoader([jinja2.DictLoader(own), jinja2.FileSystemLoader(TEMPLATES)]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        extensions=["jinja2.ext.do"],
+    )
+    environment.filters |= {"quoted": quoted, "json": json.dumps}
+    try:
+        template = environment.get_template("recipe" if override else name)
+        blocks = environment.get_template(name).blocks
+        if unknown := sorted(set(template.blocks) - set(blocks)) or (override and not template.blocks):
+            raise InputError(
+                f"{override} replaces no block of the template: {unknown}", f"The blocks are {', '.join(blocks)}."
+            )
+        return template.render(stages=_Stages(), **values).encode()
+    except jinja2.TemplateError as error:
+        if not override:
+            raise
+        raise InputError(f"{override}: {error}", "Correct the template.") from error
+
+
+def _installer(uv: Uv) -> tuple[Files, str]:
+    """The probe's steps and a uv for the base, and their hash. They are mounted, and never stay in the image."""
+    version, program = metadata.version("uv"), Path(find_uv_bin())
+    if (platform.system(), platform.machine()) != ("Linux", uv.inventory.markers["platform_machine"]):
+        key = storage.digest(version, uv.target)
+        program = (
+            storage.cached_folder("installers", key, lambda folder: uv.install_into(folder, [f"uv=={version}"]))
+            / "bin/uv"
+        )
+    probe = probe_files(checks=False)
+    return {**probe, "uv": program.resolve()}, storage.digest(version, probe)
+
+
+def _torch_step(torch: Resolution | None, python: str, installer: str) -> Step | None:
+    return Step("torch", "Installing torch", python, installer).install(torch.packages) if torch else None
+
+
+def _gather(dockerfile: bytes, installer: Files, steps: list[Step]) -> Rendered:
+    files: Files = {"Dockerfile": dockerfile, **under("installer", installer)}
+    for step in steps:
+        files |= under(f"steps/{step.stage}", step.files)
+    return Rendered(files, {step.stage: step.title for step in steps})
+
+
+def render_torch_base(base: Base, torch: Resolution, uv: Uv) -> Rendered:
+    installer, digest = _installer(uv)
+    step = _torch_step(torch, uv.inventory.python, digest)
+    assert step
+    return _gather(_template("parts/base.j2", None, base=base.pinned, user=base.user, torch=step), installer, [step])
+
+
+def render(plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str]) -> Rendered:
+    inventory, notice = plan.inventory, base.image.labels.get(labels.NOTICE)
+    # What only a shell step installs has no version to pin, but must not be denied.
+    seal = make_seal(
+        inventory, dict.fromkeys(plan.replaced_by_steps, "unknown") | plan.versions, plan.protected, IMAGE_STATE
+    )
+    launcher = f'#!/bin/sh\nexec {shlex.quote(inventory.python)} {IMAGE_STATE}/probe check "$@"\n'
+    written = seal.files | {"/usr/local/bin/rocmimg-check": launcher}
+    if unset := {name: base.image.env[name] for name in plan.recipe.unset if name in base.image.env}:
+        written[f"{inventory.site_packages}/rocmimg-unset.pth"] = unset_hook(unset)
+
+    installer, installer_digest = _installer(uv)
+    steps = Steps(plan, installer_digest, written, labels.FORMAT in base.image.labels)
+    torch = _torch_step(plan.lock.torch, inventory.python, installer_digest)
+    probe = under("probe", probe_files(checks=True))
+    stack_checks = probe | {EXPECTED: expectations.stored(expectations.for_stack_checks(plan, notice), inventory)}
+    state: Files = {
+        **probe,
+        EXPECTED: expectations.stored(expectations.for_image(plan, notice, seal), inventory),
+        BASE_FINGERPRINTS: inventory.fingerprints_of(set(plan.protected).difference(plan.removed)),
+        "lock.json": plan.lock.dumps().encode(),
+    }
+    dockerfile = _template(
+        "Dockerfile.j2",
+        plan.recipe.template,
+        marker=MARKER,
+        name=plan.recipe.name,
+        arch=plan.arch,
+        base=base.pinned,
+        user=base.user,
+        python=inventory.python,
+        torch=torch,
+        steps=steps,
+        env=_image_env(plan, base),
+        stack_checks=digest_of(stack_checks)[:16],
+        state=str(IMAGE_STATE),
+        reports="/tmp/rocmimg-reports",
+        project_root=plan.project_root,
+        workdir=plan.workdir,
+        labels=image_labels,
+    )
+    rendered = _gather(dockerfile, installer, [*filter(None, [torch]), *steps])
+    rendered.files.update(
+        under("stack-checks", stack_checks) | under("state", state) | under("project", _project_files(plan))
+    )
+    rendered.titles.update(
+        {
+            "stack-checks": "Checking torch, Triton and flash-attn",
+            "image-checks": "Checking files, packages and imports",
+        }
+    )
+    return rendered
+
+
+def _project_files(plan: Plan) -> Files:
+    if isinstance(plan.source, Path):
+        return {plan.source.name: plan.source}
+    files: Files = {name: plan.source.root / name for name in plan.source.files}
+    return files | {name: pruned.text.encode() for name, pruned in plan.wants.pruned.items()}
+
+
+def _image_env(plan: Plan, base: Base) -> dict[str, str]:
+    # `uv pip` and `uv run --active` look for the image's Python here.
+    env = {"VIRTUAL_ENV": plan.inventory.prefix, "PYTORCH_ROCM_ARCH": plan.arch}
+    env |= {name: plan.expand(value) for name, value in plan.recipe.env.items()}
+    if plan.recipe.pythonpath:
+        inherited = env.get("PYTHONPATH", base.image.env.get("PYTHONPATH"))
+        env["PYTHONPATH"] = ":".join(filter(None, (*map(plan.expand, plan.recipe.pythonpath), inherited)))
+    return env

@@ -1,0 +1,121 @@
+"""Runs the engine on a rendered context, keeps its log, and says what went wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocmimg import storage
+from rocmimg.build.options import Options
+from rocmimg.build.render import Rendered
+from rocmimg.engine import BuildRequest, Engine
+from rocmimg.errors import BuildError, RocmimgError, ServiceError
+from rocmimg.network import HostSettings
+from rocmimg.probe.cpus import usable_cpus
+from rocmimg.probe.main import ERROR_MARK
+from rocmimg.progress import Progress
+from rocmimg.report import CheckFailedError, CheckResult, Report
+
+LINES_SHOWN = 25
+LINES_KEPT = 5000
+# BuildKit starts each line with its step's number and a time.
+_PREFIX = re.compile(r"(#\d+) (?:\d+\.\d+ ?)?")
+_CHECK = re.compile(r"check ([\w-]+) \[([\w-]+)\] (.*)")
+_NETWORK = re.compile(r"Failed to fetch|error sending request|Temporary failure resolving|Request failed after")
+_NO_NETWORK = re.compile(r"network bridge not found|netavark|slirp4netns|pasta failed")
+
+
+@dataclass
+class Runner:
+    engine: Engine
+    settings: HostSettings
+    options: Options
+    progress: Progress
+    key: str
+
+    @property
+    def log(self) -> Path:
+        return storage.cache_dir("logs") / f"{self.key}.log"
+
+    @contextlib.contextmanager
+    def context(self, rendered: Rendered, purpose: str = "image") -> Iterator[Callable[[Mapping[str, str]], str]]:
+        """Gives a function that builds with extra labels. The folder is kept, so the engine is sent only changes."""
+        folder = storage.cache_dir("contexts") / f"{self.key}-{purpose}"
+        with storage.locked(folder.with_name(self.key)), storage.scratch() as private:
+            rendered.write(folder)
+            # As a secret, it is in no layer and no cache key. The daemon cannot see this process's CPU quota.
+            (private / "settings").write_text(json.dumps({"env": self.settings.installer_env(), "jobs": usable_cpus()}))
+            secrets = {"rocmimg": private / "settings"} | (
+                {"ca": Path(self.settings.ca_bundle)} if self.settings.ca_bundle else {}
+            )
+            titles, options = dict(rendered.titles), self.options
+            self.log.write_bytes(b"")
+
+            def build(labels: Mapping[str, str]) -> str:
+                request = BuildRequest(
+                    folder, options.network, secrets, labels, options.builder, options.cache_from, options.cache_to
+                )
+                return self._build(request, titles)
+
+            yield build
+
+    def _build(self, request: BuildRequest, titles: dict[str, str]) -> str:
+        lines: deque[str] = deque(maxlen=LINES_KEPT)
+        with self.log.open("a", encoding="utf-8", buffering=1) as log:
+
+            def note(line: str) -> None:
+                log.write(f"{line}\n")
+                lines.append(line)
+                if title := titles.pop(self.engine.stage_started(line) or "", None):
+                    self.progress.step(title)
+                self.progress.output(line)
+
+            try:
+                return self.engine.build(request, note)
+            except BuildError:
+                raise self._diagnosis(list(lines)) from None
+
+    def _diagnosis(self, lines: list[str]) -> RocmimgError:
+        where = f"The full log is {self.log}."
+        parsed = [(match[1], line[match.end() :]) if (match := _PREFIX.match(line)) else ("", line) for line in lines]
+        if any("no space left on device" in line.lower() for line in lines):
+            return ServiceError(
+                "the engine's disk is full",
+                f"Free some space (`{self.engine.name} system prune`), and build again. {where}",
+            )
+        checks = {match[1]: CheckResult(*match.groups()) for _, text in parsed if (match := _CHECK.match(text))}
+        report = Report(list(checks.values()))
+        if report.failed:
+            return CheckFailedError(report, f"No image was tagged. {where}")
+
+        marks = [index for index, (_, text) in enumerate(parsed) if text.startswith(ERROR_MARK)]
+        if marks:
+            step, text = parsed[marks[0]]
+            cause, output = (
+                text.removeprefix(ERROR_MARK),
+                [text for number, text in parsed[: marks[0]] if number == step],
+            )
+        else:
+            try:
+                self.engine.connect()
+            except ServiceError as error:
+                return ServiceError(
+                    f"the engine stopped during the build ({error})", f"Start it and build again. {where}"
+                )
+            cause, output = f"{self.engine.name} build failed", [text for _, text in parsed]
+        start = max((index + 1 for index, text in enumerate(output) if marks and "RUN --mount" in text), default=0)
+        excerpt = "\n".join(f"  | {text}" for text in output[start:][-LINES_SHOWN:] if text.strip())
+        if _NETWORK.search(excerpt) or _NO_NETWORK.search(excerpt):
+            return ServiceError(
+                f"{cause}\n{excerpt}", f"Check the network and SSL_CERT_FILE, or try --network host. {where}"
+            )
+        if not marks and re.search(
+            r"no builder|failed to (resolve source|do request)|error reading from server", excerpt
+        ):
+            return ServiceError(f"{cause}\n{excerpt}", f"Check the builder and its access to the registry. {where}")
+        return BuildError(f"{cause}\n{excerpt}".rstrip(), where)

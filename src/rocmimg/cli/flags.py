@@ -1,0 +1,74 @@
+"""Flags that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from rocmimg.probe.checks.catalogue import IDS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _complete_target(context: click.Context, parameter: click.Parameter, start: str) -> list[Any]:
+    from click.shell_completion import CompletionItem
+
+    from rocmimg.resources import builtin_recipes
+
+    stacks = [CompletionItem(name) for name in builtin_recipes() if name.startswith(start)]
+    return stacks or [CompletionItem(start, type="file")]
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    def apply(function: Function) -> Function:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+target = click.argument("target", shell_complete=_complete_target)
+targets = click.argument("targets", nargs=-1, metavar="TARGET...", shell_complete=_complete_target)
+arch = click.option("--arch", required=True, metavar="ARCH", help="gfx942, or a product such as MI300X.")
+archs = click.option(
+    "--arch", "archs", multiple=True, metavar="ARCH", help="gfx942, or a product such as MI300X. Repeatable."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+engine = click.option(
+    "--engine",
+    type=click.Choice(["docker", "podman"]),
+    envvar="ROCMIMG_ENGINE",
+    help="By default, the first that answers.",
+)
+base = click.option("--base", metavar="IMAGE", help="Use this base image.")
+python = click.option("--python", metavar="PATH", help="The environment's interpreter. By default, the one on PATH.")
+keep = click.option("--keep", multiple=True, metavar="NAME", help="Protect this package too. Repeatable.")
+skip_checks = click.option(
+    "--skip-check",
+    "skip_checks",
+    multiple=True,
+    type=click.Choice(IDS),
+    metavar="ID",
+    help="Report this check as not checked. Repeatable.",
+)
+verbose = click.option("-v", "--verbose", is_flag=True, help="Show the engine's output, and every row of a table.")
+report_files = together(
+    click.option("--junit", type=FILE, help="Also write the report as JUnit XML."),
+    click.option("--summary", type=FILE, help="Also append the report as Markdown, as to $GITHUB_STEP_SUMMARY."),
+)
+planning = together(
+    base,
+    click.option("--source", metavar="DIR|ARCHIVE|URL@REF", help="Use this source; pypi:NAME==VERSION is a release."),
+    click.option("--extra", "extras", multiple=True, metavar="NAME", help="Install this extra too. Repeatable."),
+    engine,
+    click.option("--network", metavar="MODE", help="The network for build steps, such as host."),
+    click.option("--lock", type=FILE, help="The lock. By default, NAME-ARCH.lock beside the recipe."),
+    click.option("--locked", is_flag=True, help="Refuse to go on unless the lock is up to date."),
+    click.option("--upgrade", is_flag=True, help="Forget earlier versions and commits, and take the newest."),
+    click.option("--no-exclude-newer", is_flag=True, help="Ignore the recipe's exclude-newer date."),
+)

@@ -1,0 +1,55 @@
+"""The entry point. Commands import what they need when they run, so that --help and `list` start at once."""
+
+from __future__ import annotations
+
+import signal
+import sys
+
+import click
+
+from rocmimg import __version__
+from rocmimg.cli import building, checking, examining
+from rocmimg.cli.terminal import show_error
+from rocmimg.errors import RocmimgError, from_os_error
+
+INTERRUPTED = 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="rocmimg")
+@click.option("--debug", is_flag=True, help="Show each command that is run, and tracebacks.")
+def cli(debug: bool) -> None:
+    """Build and check Docker images for RL training stacks on AMD ROCm bases."""
+
+
+for module in (building, checking, examining):
+    for value in vars(module).values():
+        if isinstance(value, click.Command):
+            cli.add_command(value)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    # Accepted after the command too, where people type it.
+    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    if "--debug" in own:
+        import logging
+
+        arguments.remove("--debug")
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("rocmimg").setLevel(logging.DEBUG)
+    # CI cancels a job with SIGTERM, which needs the same clean-up as Ctrl-C.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        return int(cli.main(arguments, prog_name="rocmimg", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted.", err=True)
+        return INTERRUPTED
+    except (RocmimgError, OSError) as error:
+        expected = error if isinstance(error, RocmimgError) else from_os_error(error)
+        show_error(expected)
+        return expected.exit_code

@@ -1,0 +1,24 @@
+"""Docker and Podman behind one interface."""
+
+from __future__ import annotations
+
+from rocmimg.engine.common import BuildRequest, Engine, Image
+from rocmimg.engine.docker import Docker
+from rocmimg.engine.podman import Podman
+from rocmimg.errors import ServiceError
+
+__all__ = ["BuildRequest", "Engine", "Image", "find_engine"]
+
+ENGINES: dict[str, type[Engine]] = {"docker": Docker, "podman": Podman}
+
+
+def find_engine(name: str | None = None) -> Engine:
+    """The named engine, or the first that answers."""
+    failures = []
+    for candidate in [name] if name else ENGINES:
+        try:
+            return ENGINES[candidate].connect()
+        except ServiceError as error:
+            failures.append(f"\n  {error}")
+    hint = "Install Docker 20.10+ or Podman 4+, start it, and check that your user may use it."
+    raise ServiceError(f"no container engine answers:{''.join(failures)}", hint)

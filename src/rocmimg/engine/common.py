@@ -1,0 +1,170 @@
+"""What the two engines' command lines have in common."""
+
+from __future__ import annotations
+
+import abc
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, ClassVar
+
+from rocmimg import process, storage
+from rocmimg.errors import BuildError, InputError, ServiceError
+from rocmimg.progress import Progress
+from rocmimg.reference import Reference
+
+#: The status with which `run` reports its own failure rather than the container's.
+ENGINE_FAILED = 125
+_ABSENT = ("no such image", "no such object", "image not known")
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    digests: Sequence[str]
+    tags: Sequence[str]
+    labels: Mapping[str, str]
+    env: Mapping[str, str]
+    user: str
+    size: int
+
+    @classmethod
+    def from_inspection(cls, data: Mapping[str, Any]) -> Image:
+        config = data.get("Config") or {}
+        return cls(
+            id=data["Id"].removeprefix("sha256:"),
+            digests=data.get("RepoDigests") or [],
+            tags=data.get("RepoTags") or [],
+            labels=config.get("Labels") or {},
+            env={name: value for name, _, value in (entry.partition("=") for entry in config.get("Env") or [])},
+            user=config.get("User") or "",
+            size=data.get("Size", 0),
+        )
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    context: Path
+    network: str | None = None
+    secrets: Mapping[str, Path] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    builder: str | None = None
+    cache_from: Sequence[str] = ()
+    cache_to: Sequence[str] = ()
+
+
+class Engine(abc.ABC):
+    name: ClassVar[str]
+
+    def __init__(self, program: str, version: str) -> None:
+        self.program, self.version = program, version
+
+    @classmethod
+    @abc.abstractmethod
+    def connect(cls) -> Engine:
+        """Raises ServiceError unless the engine is there and answers."""
+
+    @abc.abstractmethod
+    def build_command(self, request: BuildRequest) -> list[str]:
+        """The start of the command, with the options that differ between engines."""
+
+    @abc.abstractmethod
+    def stage_started(self, line: str) -> str | None:
+        """The Dockerfile stage that a line of build output shows to be at work."""
+
+    @abc.abstractmethod
+    def storage_folder(self) -> Path | None:
+        """Where images are kept, if that is on this machine."""
+
+    def call(self, *arguments: str | Path) -> str:
+        done = process.run([self.program, *arguments])
+        if done.status:
+            raise self._trouble(f"{self.name} {arguments[0]} failed", done.last_words())
+        return done.stdout
+
+    def _trouble(self, what: str, output: str) -> ServiceError:
+        return ServiceError(
+            f"{what}:\n{output}", f"Check that {self.name} is running and has disk space, then try again."
+        )
+
+    def inspect(self, name: str) -> Image | None:
+        """None only if the engine says that it has no such image."""
+        Reference.parse(name)
+        done = process.run([self.program, "image", "inspect", name])
+        if done.status == 0:
+            return Image.from_inspection(json.loads(done.stdout)[0])
+        if any(words in done.stderr.lower() for words in _ABSENT):
+            return None
+        raise self._trouble(f"{self.name} cannot inspect {name}", done.last_words())
+
+    def require(self, name: str) -> Image:
+        if image := self.inspect(name):
+            return image
+        raise InputError(f"{self.name} has no image {name}", "Build or pull it first, or choose the other --engine.")
+
+    def transfer(self, direction: str, reference: Reference, progress: Progress) -> None:
+        """`direction` is "pull" or "push"."""
+        progress.step(f"{direction.capitalize()}ing {reference}")
+        lines: list[str] = []
+
+        def note(line: str) -> None:
+            lines.append(line)
+            progress.output(line)
+
+        if process.stream([self.program, direction, str(reference)], note):
+            output = "\n".join(lines[-5:])
+            limited = "toomanyrequests" in output or "429 " in output
+            wait = (
+                "The registry is limiting requests: wait, use a mirror, or run" if limited else "Check the name, or run"
+            )
+            raise ServiceError(
+                f"cannot {direction} {reference}:\n{output}", f"{wait} `{self.name} login {reference.registry}`."
+            )
+
+    def tag(self, image: str, name: str) -> None:
+        self.call("tag", image, name)
+
+    def untag(self, name: str) -> None:
+        self.call("rmi", "--no-prune", name)
+
+    def run(
+        self,
+        image: str,
+        command: Sequence[str],
+        options: Sequence[str] = (),
+        stdin: IO[bytes] | None = None,
+        stdout: IO[bytes] | None = None,
+    ) -> process.Completed:
+        """Run a command in a container with no network, whatever the image's entrypoint, and remove the container."""
+        name = f"rocmimg-{os.urandom(6).hex()}"
+        start = [self.program, "run", "--rm", f"--name={name}", "--pull=never", "--network=none", "--log-driver=none"]
+        start += [*["--interactive"] * bool(stdin), *options, f"--entrypoint={command[0]}", image, *command[1:]]
+        try:
+            done = process.run(start, stdin=stdin, stdout=stdout)
+        except BaseException:
+            process.run([self.program, "rm", "--force", name])
+            raise
+        if done.status == ENGINE_FAILED:
+            raise self._trouble(f"{self.name} cannot run a container", done.last_words())
+        if done.status:
+            self.connect()  # a daemon that dies mid-run looks like a failed command
+        return done
+
+    def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> str:
+        """Build without a tag, and return the image's id."""
+        command = self.build_command(request)
+        command += [f"--network={request.network}"] if request.network else []
+        command += [f"--secret=id={name},src={path}" for name, path in request.secrets.items()]
+        command += [f"--label={name}={value}" for name, value in request.labels.items()]
+        command += [f"--cache-from={cache}" for cache in request.cache_from]
+        command += [f"--cache-to={cache}" for cache in request.cache_to]
+        with storage.scratch() as folder:
+            command += [f"--iidfile={folder}/id", str(request.context)]
+            if self._run_build(command, on_line):
+                raise BuildError(f"{self.name} build failed")
+            return (folder / "id").read_text().strip().removeprefix("sha256:")
+
+    def _run_build(self, command: list[str], on_line: Callable[[str], None]) -> int:
+        return process.stream(command, on_line, env=os.environ | {"DOCKER_BUILDKIT": "1"})

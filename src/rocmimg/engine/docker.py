@@ -1,0 +1,58 @@
+"""Docker, through its command line: the SDK cannot drive BuildKit."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shutil
+from pathlib import Path
+
+from rocmimg import process
+from rocmimg.engine.common import BuildRequest, Engine
+from rocmimg.errors import ServiceError
+
+#: From this release on, the client needs the buildx plugin to use BuildKit.
+NEEDS_BUILDX = 23
+
+
+class Docker(Engine):
+    name = "docker"
+
+    @classmethod
+    def connect(cls) -> Engine:
+        program = shutil.which("docker")
+        if program is None:
+            raise ServiceError("docker: not installed")
+        done = process.run([program, "version", "--format", "{{.Server.Version}}"])
+        if "podman" in done.stderr.lower() or "podman" in os.path.realpath(program):
+            raise ServiceError("docker: this is Podman under another name")
+        if done.status:
+            raise ServiceError(f"docker: {done.last_words(1)}", "Start Docker, then try again.")
+        return cls(program, done.stdout.strip())
+
+    @functools.cached_property
+    def buildkit(self) -> list[str]:
+        """The command that builds with BuildKit. Debian's older client may stand behind a newer one that cannot."""
+        if process.run([self.program, "buildx", "version"]).status == 0:
+            return [self.program, "buildx", "build", "--load", "--provenance=false"]
+        for program in filter(None, (shutil.which("docker", path=folder) for folder in os.get_exec_path())):
+            major = re.match(r"Docker version (\d+)", process.run([program, "--version"]).stdout)
+            if major and int(major[1]) < NEEDS_BUILDX:
+                return [program, "build"]
+        hint = "Install the docker-buildx (or docker-buildx-plugin) package, or use --engine podman."
+        raise ServiceError("this Docker client cannot use BuildKit", hint)
+
+    def build_command(self, request: BuildRequest) -> list[str]:
+        if (request.builder or request.cache_to) and "buildx" not in self.buildkit:
+            raise ServiceError("--builder and --cache-to need docker buildx", "Install the docker-buildx package.")
+        return [*self.buildkit, "--progress=plain", *[f"--builder={request.builder}"] * bool(request.builder)]
+
+    def stage_started(self, line: str) -> str | None:
+        match = re.match(r"#\d+ \[([\w.-]+) +\d+/\d+\] RUN", line)
+        return match[1] if match else None
+
+    def storage_folder(self) -> Path | None:
+        folder = Path(self.call("info", "--format", "{{.DockerRootDir}}").strip())
+        is_remote = not os.environ.get("DOCKER_HOST", "unix:").startswith("unix:")
+        return None if is_remote or not folder.exists() else folder

@@ -1,0 +1,57 @@
+"""Every expected failure, with its exit code."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterable
+
+
+class RocmimgError(Exception):
+    """The message gives the cause, and `hint` the next step."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.hint = hint
+
+
+class BuildError(RocmimgError):
+    """A build step or a check failed."""
+
+
+class InputError(RocmimgError):
+    """Bad usage, or a file that cannot be used."""
+
+    exit_code = 2
+
+
+class RefusedError(RocmimgError):
+    """The plan has no solution, would harm the base, or asks for an arch that the base lacks."""
+
+    exit_code = 3
+
+
+class ServiceError(RocmimgError):
+    """Trouble with the engine, a registry, the network or the disk."""
+
+    exit_code = 4
+
+
+def from_os_error(error: OSError) -> RocmimgError:
+    where = f" ({error.filename})" if error.filename else ""
+    expected: RocmimgError = InputError(f"{error.strerror or error}{where}", "Check that path and its permissions.")
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        expected = ServiceError(
+            f"the disk is full{where}", "Free some space, or point ROCMIMG_CACHE_DIR at another disk."
+        )
+    expected.__cause__ = error
+    return expected
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A question to append to a message, or nothing when no choice is close."""
+    import difflib
+
+    matches = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

@@ -1,0 +1,16 @@
+"""The labels on our images."""
+
+FORMAT = "io.rocmimg.format"
+NAME = "io.rocmimg.name"
+ARCH = "io.rocmimg.arch"
+#: The hash behind the immutable tag.
+INPUTS = "io.rocmimg.inputs"
+#: JSON: the versions of the protected packages.
+VERSIONS = "io.rocmimg.versions"
+#: JSON: the recipe's [run] and [smoke] tables.
+LAUNCH = "io.rocmimg.launch"
+#: Ids of the checks that did not run, separated by commas.
+NOT_CHECKED = "io.rocmimg.not-checked"
+SKIPPED = "io.rocmimg.skipped"
+#: Any base may carry this text. Images inherit it, and every report repeats it.
+NOTICE = "io.rocmimg.notice"

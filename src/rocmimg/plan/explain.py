@@ -1,0 +1,146 @@
+"""Gives the reasons behind a resolution: what moved, what that breaks, and what the base held back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from rocmimg.plan import stubs
+from rocmimg.plan.findings import ADDED, CHANGED, HELD_BACK, OVERRULED, Finding
+from rocmimg.plan.lock import Resolution
+from rocmimg.plan.manifest import Metadata
+from rocmimg.plan.packages import Workshop
+from rocmimg.plan.resolver import additions
+from rocmimg.plan.rules import name_of, shown
+from rocmimg.plan.uv import Pin, Problem
+from rocmimg.plan.wants import Wants
+from rocmimg.policy import load_policy
+from rocmimg.probe.requirements import Break, applies, find_breaks, parse_all, satisfies
+
+
+@dataclass
+class Explainer:
+    workshop: Workshop
+    wants: Wants
+    supplied: Sequence[Metadata]
+    problem: Problem
+    pins: Mapping[str, Pin]
+
+    def __post_init__(self) -> None:
+        self.inventory, self.rules = self.workshop.resolver.uv.inventory, self.workshop.rules
+        self.fixed = {name: version for name, (version, _) in (self.rules.provided or {}).items()}
+        self.added = additions(self.pins, self.problem)
+        self.final = {name: (dist.version, dist.requires) for name, dist in self.inventory.distributions.items()}
+        self.final |= {name: (pin.version, []) for name, pin in self.added.items()}
+        self.final |= {package.name: (package.version, package.requires) for package in self.supplied}
+        self.versions = stubs.with_aliases({name: version for name, (version, _) in self.final.items()})
+
+    def explain(self, free: Mapping[str, Pin] | str) -> Resolution:
+        breaks = [*self._new_breaks(), *self._overruled_third_parties()]
+        findings = [self._overruled(item) for item in breaks]
+        findings += [self._addition(name, pin, breaks) for name, pin in sorted(self.added.items())]
+        newest = {}
+        if isinstance(free, str):
+            findings.append(Finding(HELD_BACK, "", "unknown", f"resolving without the base failed: {free}"))
+        else:
+            newest = {name: pin.version for name, pin in free.items() if self._is_behind(name, pin)}
+            findings += [self._held_back(name, version) for name, version in sorted(newest.items())]
+        declared = sorted({(item.package, item.needs) for item in breaks})
+        return Resolution(inputs="", findings=findings, declared_breaks=declared, newest=newest)
+
+    def _requirements(self, name: str, version: str | None = None) -> list[Requirement]:
+        """Of the installed release, or of another. Those behind an extra are included."""
+        if version or name in self.added:
+            lines = self.workshop.metadata(self.workshop.release(name, version or self.added[name].version)).requires
+        else:
+            lines = self.final.get(name, ("", []))[1]
+        return [need for need in parse_all(lines) if applies(need, self.inventory.markers, stubs.extras_in(lines))]
+
+    def _demands(self, parent: str, name: str) -> list[Requirement]:
+        """What `parent` asks of `name`: its plain requirement if it has one, or else those of its extras."""
+        needs = [need for need in self._requirements(parent) if name_of(need) == name]
+        extras = load_policy().protected["extras"].get(parent, ())
+        return [need for need in needs if applies(need, self.inventory.markers, extras)] or needs
+
+    def _new_breaks(self) -> list[Break]:
+        policy, inherited = load_policy(), {(item.package, item.needs) for item in self.inventory.breaks}
+        found = find_breaks(
+            self.final, self.inventory.markers, self.fixed, policy.triton_names, policy.protected["extras"]
+        )
+        return [
+            item for item in found if (item.package, item.needs) not in inherited and item.needs not in self.wants.local
+        ]
+
+    def _overruled_third_parties(self) -> Iterator[Break]:
+        for name in (name_of(Requirement(line)) for line in self.problem.overrides):
+            for parent in self.pins[name].via if name in self.pins else ():
+                for need in self._demands(parent, name) if parent in self.added else ():
+                    if not satisfies(self.versions[name], need, protected=name in self.fixed):
+                        yield Break(parent, name, shown(need), self.versions[name])
+
+    def _overruled(self, item: Break) -> Finding:
+        outcome = f"gets {item.found}" if item.found else "goes without"
+        return Finding(
+            OVERRULED, item.needs, item.requirement, f"{item.package} asks for it, and {outcome}", warning=True
+        )
+
+    def _addition(self, name: str, pin: Pin, breaks: list[Break]) -> Finding:
+        old = self.inventory.distributions.get(name)
+        roots = [root for root in self.wants.roots if name_of(root) == name]
+        if old is None:
+            return Finding(
+                ADDED,
+                name,
+                f"{name} {pin.version}",
+                f"for {', '.join([self.rules.recipe.name] * bool(roots) + [*pin.via])}",
+            )
+        own = [*roots, *(Requirement(line) for line in (*self.problem.overrides, *self.problem.constraints))]
+        causes = [
+            f"the project or recipe asks for {shown(need)}"
+            for need in own
+            if name_of(need) == name and not satisfies(old.version, need)
+        ]
+        for parent in [] if causes else pin.via:
+            causes += [
+                f"{parent} needs {shown(need)}"
+                for need in self._demands(parent, name)
+                if not satisfies(old.version, need)
+            ]
+        reason = (
+            "; ".join(dict.fromkeys(causes))
+            or "its old release does not suit what else changed, or the lock has this one"
+        )
+        if broken := sorted({item.package for item in breaks if item.needs == name}):
+            reason += f"; this breaks {', '.join(broken)}"
+        return Finding(CHANGED, name, f"{name} {old.version} -> {pin.version}", reason, warning=bool(broken))
+
+    def _is_behind(self, name: str, free: Pin) -> bool:
+        return (
+            name in self.added
+            and Version(free.version) > Version(self.added[name].version)
+            and stubs.LABEL not in free.version
+        )
+
+    def _held_back(self, name: str, newest: str) -> Finding:
+        causes = []
+        for need in self._requirements(name, newest):
+            other = name_of(need)
+            if (
+                applies(need, self.inventory.markers)
+                and other in self.versions
+                and not satisfies(self.versions[other], need, protected=other in self.fixed)
+            ):
+                holders = [
+                    parent for parent in (self.pins[other].via if other in self.pins else ()) if parent in self.fixed
+                ]
+                holder = "the base has" if other in self.fixed else f"{' and '.join(holders) or 'the rest'} keeps it at"
+                causes.append(f"{newest} needs {shown(need)}, and {holder} {self.versions[other]}")
+        for parent in [] if causes else self.pins[name].via:
+            causes += [
+                f"{parent} needs {shown(need)}" for need in self._demands(parent, name) if not satisfies(newest, need)
+            ]
+        subject = f"{name} {self.added[name].version}, not {newest}"
+        return Finding(HELD_BACK, name, subject, "; ".join(causes) or "its newer dependencies do not suit the base")

@@ -1,0 +1,175 @@
+"""Resolves the project against the base, and refuses what would harm it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from rocmimg.errors import BuildError, RefusedError
+from rocmimg.plan import stubs
+from rocmimg.plan.constraints import is_valid
+from rocmimg.plan.explain import Explainer
+from rocmimg.plan.lock import Resolution
+from rocmimg.plan.manifest import Metadata
+from rocmimg.plan.packages import Workshop
+from rocmimg.plan.resolver import additions, refuse_unwanted, unwanted_names
+from rocmimg.plan.rules import by_name, changed, name_of, shown
+from rocmimg.plan.uv import NeedsMetadataError, NoSolutionError, Pin, Problem
+from rocmimg.plan.wants import Wants
+from rocmimg.policy import load_policy
+
+MOST_SDISTS = 60
+
+
+@dataclass
+class Job:
+    workshop: Workshop
+    wants: Wants
+    components: Sequence[Metadata]
+
+    def __post_init__(self) -> None:
+        self.rules, self.resolver = self.workshop.rules, self.workshop.resolver
+        self.inventory = self.resolver.uv.inventory
+        self.fixed = {name: version for name, (version, _) in (self.rules.provided or {}).items()}
+        self.supplied = [*self.components, *(metadata for _, metadata in self.wants.direct.values())]
+        previous = self.resolver.previous.resolution.packages if self.resolver.previous else []
+        self.previous = {package.name: package.version for package in previous}
+        self.known: dict[tuple[str, str], Metadata] = {}
+
+    def run(self) -> Resolution:
+        recipe = self.rules.recipe
+        missing = [
+            name for name in map(name_of, self.wants.roots) if name not in self.fixed and name not in self.wants.never
+        ]
+        refuse_unwanted(dict.fromkeys(missing), lambda name: f"{recipe.name} -> {name}", recipe.allow_cuda)
+        problem = self._problem()
+        return self.resolver.remembered(
+            "the recipe, the project's requirements or the base", problem, lambda: self._solve(problem)
+        )
+
+    def _problem(self) -> Problem:
+        recipe, wants = self.rules.recipe, self.wants
+        overrides = wants.overrides | by_name(recipe.override)
+        own_pins: dict[str, SpecifierSet] = {}
+        for requirement in (*wants.roots, *wants.constraints):
+            own_pins[name_of(requirement)] = own_pins.get(name_of(requirement), SpecifierSet()) & requirement.specifier
+        own_pins |= {name: SpecifierSet(f"=={metadata.version}") for name, (_, metadata) in wants.direct.items()}
+        all_stubs = stubs.make_stubs(self.inventory, self.fixed, self.supplied, own_pins)
+        exact = {
+            stub.name: f"{stub.name}=={stub.version}" for stub in all_stubs if stub.name in {*self.fixed, *wants.direct}
+        }
+
+        # Protected packages are roots even if the project never names them, so that their requirements hold.
+        extras = load_policy().protected["extras"]
+        roots = [name + (f"[{','.join(extras[name])}]" if name in extras else "") for name in exact]
+        return Problem(
+            roots=sorted(
+                {*roots, *(shown(root) for root in wants.roots if is_valid(self.fixed.get(name_of(root), "0")))}
+            ),
+            constraints=sorted({*exact.values(), *map(str, wants.constraints)}),
+            overrides=sorted(exact.get(name) or shown(requirement) for name, requirement in overrides.items()),
+            excludes=sorted({*self.rules.dropped, *wants.never, *wants.local}),
+            preferences=self.previous | {stub.name: stub.version for stub in all_stubs},
+            stubs=all_stubs,
+            leaves=sorted(
+                {*unwanted_names([*recipe.allow_cuda, *(stub.name for stub in all_stubs)]), *self.rules.no_deps}
+            ),
+            exclude_newer=self.resolver.cutoff,
+        )
+
+    def solve(self, problem: Problem) -> dict[str, Pin]:
+        """Ask the base about each sdist that will not state its requirements, until uv has all that it needs."""
+        for _ in range(MOST_SDISTS):
+            try:
+                return self.resolver.uv.solve(replace(problem, known=list(self.known.values())))
+            except NeedsMetadataError as need:
+                found = self.workshop.metadata(self.workshop.release(need.name, need.version))
+                self.known[need.name, need.version] = replace(found, name=need.name, version=need.version)
+        names = ", ".join(sorted({name for name, _ in self.known}))
+        raise RefusedError(f"gave up after reading {MOST_SDISTS} sdists (of {names})", "Pin them with `add`.")
+
+    def _solve(self, problem: Problem) -> Resolution:
+        recipe = self.rules.recipe
+        self.workshop.fetcher.progress.step("Resolving")
+        try:
+            pins = self.solve(problem)
+            # The base's version is the first choice. Where it has to move, it moves to where it did last time.
+            moved = {name: self.previous[name] for name in additions(pins, problem) if name in self.previous}
+            if any(problem.preferences[name] != version != pins[name].version for name, version in moved.items()):
+                problem = replace(problem, preferences={**problem.preferences, **moved})
+                pins = self.solve(problem)
+        except NoSolutionError as error:
+            raise self._refusal(str(error), problem) from error
+        refuse_unwanted(additions(pins, problem), lambda name: self._chain(name, pins), recipe.allow_cuda)
+        with ThreadPoolExecutor(1) as pool:
+            packages = pool.submit(self.resolver.locked, pins, problem)
+            explainer = Explainer(self.workshop, self.wants, self.supplied, problem, pins)
+            resolution = explainer.explain(self._without_the_base(problem))
+            return resolution.model_copy(update={"packages": packages.result()})
+
+    def _without_the_base(self, problem: Problem) -> Mapping[str, Pin] | str:
+        """What would be chosen if the protected packages suited everyone, or why that is unknown."""
+        newest = self.resolver.previous.resolution.newest if self.resolver.previous else {}
+        roots = [line for line in problem.roots if name_of(Requirement(line)) not in self.fixed]
+        free = replace(
+            problem,
+            roots=roots,
+            excludes=[*problem.excludes, *self.fixed],
+            preferences={**problem.preferences, **newest},
+        )
+        try:
+            return self.solve(free) if roots else {}
+        except (RefusedError, BuildError) as error:
+            return str(error).splitlines()[0]
+
+    def _chain(self, name: str, pins: Mapping[str, Pin]) -> str:
+        """A shortest way from the project, or from a package of the base, to `name`."""
+        direct, paths, seen = set(map(name_of, self.wants.roots)), [[name]], {name}
+        for path in paths:
+            if path[0] in direct or not pins[path[0]].via:
+                steps = [f"{step} {pins[step].version}".replace(stubs.LABEL, "") for step in path[:-1]]
+                return " -> ".join([self.rules.recipe.name if path[0] in direct else "the base", *steps, name])
+            paths += [[parent, *path] for parent in pins[path[0]].via if parent not in seen]
+            seen.update(pins[path[0]].via)
+        return name
+
+    def _refusal(self, message: str, problem: Problem) -> RefusedError:
+        """uv's own account of the conflict, and a recipe line that was tried and gets past it."""
+        account = re.sub(r"^.*?cause: ", "", message.partition("\nhint:")[0], flags=re.DOTALL).replace(stubs.LABEL, "")
+        account = " ".join(account.split())
+        named = list(dict.fromkeys(re.findall(r"[a-z0-9][a-z0-9-]*(?=[<>=!~\[{])", account)))
+        python = self.inventory.markers["python_full_version"]
+        text = f"nothing satisfies the requirements on this base (Python {python}):\n{account}"
+        pinned = [
+            name
+            for name in named
+            if name not in self.fixed and any(name_of(r) == name and r.specifier for r in self.wants.roots)
+        ]
+        attempts = [("add", name) for name in pinned[:3]] + [
+            ("override", name) for name in named if name in self.fixed
+        ][:2]
+        attempts += [("override", name) for name in named if name not in self.fixed and name not in pinned][-3:]
+        ways = [way for key, name in attempts if (way := self._way_out(key, name, problem))]
+        fallback = "Use the recipe's `add`, `override` or `drop`, or choose another base."
+        return RefusedError(text, f"In the recipe, this resolves: {' or '.join(ways)}" if ways else fallback)
+
+    def _way_out(self, key: str, name: str, problem: Problem) -> str | None:
+        if key == "add":
+            loosened = [
+                str(changed(root, "") if name_of(root) == name else root) for root in map(Requirement, problem.roots)
+            ]
+            attempt = replace(problem, roots=loosened)
+        else:
+            attempt = replace(problem, overrides=[*problem.overrides, name])
+        try:
+            pin = self.solve(attempt).get(name)
+        except (RefusedError, BuildError):
+            return None
+        if pin is None:
+            return None
+        return f'{key} = ["{name}"]' if name in self.fixed else f'{key} = ["{name}=={pin.version.partition("+")[0]}"]'

@@ -1,0 +1,1 @@
+"""The checks. Importing this package must stay cheap: the host reads the catalogue from it."""

@@ -1,0 +1,119 @@
+"""Finds the installed distributions and their files: wheels, editables, eggs and the operating system's."""
+
+from __future__ import annotations
+
+import csv
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
+from urllib.parse import unquote, urlsplit
+
+NEVER_WALKED = {"__pycache__", ".git"}
+
+
+def canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def walk(root: str) -> Iterator[str]:
+    if os.path.isfile(root):
+        yield root
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if name not in NEVER_WALKED]
+        yield from (os.path.join(folder, name) for name in names)
+
+
+@dataclass
+class Dist:
+    name: str
+    version: str
+    #: The entry of sys.path where it was found.
+    location: str
+    #: Its .dist-info, .egg-info or EGG-INFO.
+    info: str
+    source: metadata.Distribution
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    @property
+    def requires(self) -> list[str]:
+        return self.source.requires or []
+
+    @cached_property
+    def checkout(self) -> str | None:
+        """The source folder of an editable."""
+        try:
+            origin = json.loads(self.source.read_text("direct_url.json") or "{}")
+        except ValueError:
+            origin = {}
+        if origin.get("dir_info", {}).get("editable"):
+            return unquote(urlsplit(origin["url"]).path)
+        in_site = os.path.basename(self.location) in ("site-packages", "dist-packages")
+        return self.location if self.info.endswith(".egg-info") and not in_site else None
+
+    @cached_property
+    def kind(self) -> str:
+        if self.location.endswith(".egg"):
+            return "egg"
+        if self.checkout:
+            return "editable"
+        return "wheel" if os.path.exists(os.path.join(self.info, "RECORD")) else "system"
+
+    def recorded(self) -> list[str]:
+        """The paths that its RECORD claims, whether or not they exist."""
+        rows = csv.reader((self.source.read_text("RECORD") or "").splitlines())
+        return [os.path.normpath(os.path.join(self.location, row[0])) for row in rows if row]
+
+    def files(self) -> set[str]:
+        """Its own paths. Without a RECORD, those of the modules that it says it provides."""
+        if self.kind == "egg":
+            return set(walk(self.location))
+        if self.kind == "system":
+            modules = (self.source.read_text("top_level.txt") or self.name.replace("-", "_")).split()
+            roots = [os.path.join(self.location, name + suffix) for name in modules for suffix in ("", ".py")]
+            return {path for root in (self.info, *roots) for path in walk(root)}
+        return {*self.recorded(), *(walk(self.checkout) if self.checkout else ())}
+
+    def footprint(self) -> set[str]:
+        """Its files, and whatever else lies inside its packages."""
+        paths = self.files()
+        if self.kind == "wheel":
+            inits = (os.path.dirname(path) for path in paths if path.endswith("/__init__.py"))
+            for package in [folder for folder in inits if os.path.dirname(folder) == self.location]:
+                paths.update(walk(package))
+        return paths
+
+
+def every_dist() -> list[Dist]:
+    """In import order, with those that an earlier one of the same name hides."""
+    found = []
+    entries = {os.path.realpath(entry): entry for entry in reversed(sys.path) if entry}
+    for entry in dict.fromkeys(entry for entry in sys.path if entry in entries.values()):
+        for source in sorted(metadata.distributions(path=[entry]), key=_info_path):
+            fields = source.metadata if source.read_text("METADATA") or _has_pkg_info(source) else None
+            if fields and "Name" in fields and "Version" in fields:
+                location = os.path.normpath(entry)
+                found.append(Dist(canonical(fields["Name"]), fields["Version"], location, _info_path(source), source))
+    return found
+
+
+def installed() -> dict[str, Dist]:
+    """The distribution that wins for each name."""
+    winners: dict[str, Dist] = {}
+    for dist in every_dist():
+        winners.setdefault(dist.name, dist)
+    return winners
+
+
+def _has_pkg_info(source: metadata.Distribution) -> bool:
+    return bool(source.read_text("PKG-INFO") or source.read_text(""))
+
+
+def _info_path(source: metadata.Distribution) -> str:
+    return os.path.normpath(str(getattr(source, "_path", "")))

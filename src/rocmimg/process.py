@@ -1,0 +1,119 @@
+"""The one place that starts other programs."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import shlex
+import signal
+import subprocess
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from rocmimg.errors import ServiceError
+from rocmimg.secrets import redact
+
+Command = Sequence[str | Path]
+
+SECONDS_TO_CLEAN_UP = 30
+_log = logging.getLogger(__name__)
+_running: dict[subprocess.Popen[bytes], threading.Thread] = {}
+_interrupted: set[subprocess.Popen[bytes]] = set()
+_stopping: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Completed:
+    status: int
+    stdout: str
+    #: With credentials hidden, ready to be shown.
+    stderr: str
+
+    def last_words(self, lines: int = 15) -> str:
+        return "\n".join((self.stderr.strip() or redact(self.stdout).strip()).splitlines()[-lines:])
+
+
+def run(
+    command: Command,
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    stdin: IO[bytes] | None = None,
+    stdout: IO[bytes] | None = None,
+) -> Completed:
+    """Run to the end and capture the output. The caller judges the status."""
+    with _started(command, env, cwd, stdin, stdout or subprocess.PIPE, subprocess.PIPE) as child:
+        output, errors = child.communicate()
+    return Completed(child.returncode, os.fsdecode(output or b""), redact(errors.decode("utf-8", "replace")))
+
+
+def stream(command: Command, on_line: Callable[[str], None], *, env: Mapping[str, str] | None = None) -> int:
+    """Hand over each line of both outputs as it comes, and return the status."""
+    with _started(command, env, None, None, subprocess.PIPE, subprocess.STDOUT) as child:
+        assert child.stdout
+        for line in child.stdout:
+            on_line(redact(line.decode("utf-8", "replace").rstrip()))
+        return child.wait()
+
+
+def interrupt_threads() -> None:
+    """Pass Ctrl-C on to other threads, whose `run` or `stream` then raises KeyboardInterrupt."""
+    for child, thread in list(_running.items()):
+        if thread is not threading.current_thread() and thread not in _stopping:
+            _stopping.add(thread)  # what it starts from now on is its clean-up
+            _interrupted.add(child)
+            _signal(child, signal.SIGINT)
+
+
+def _signal(child: subprocess.Popen[bytes], number: int) -> None:
+    if child.poll() is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, number)
+
+
+@contextlib.contextmanager
+def _started(
+    command: Command,
+    env: Mapping[str, str] | None,
+    cwd: Path | None,
+    stdin: IO[bytes] | None,
+    stdout: IO[bytes] | int,
+    stderr: int,
+) -> Iterator[subprocess.Popen[bytes]]:
+    arguments = [str(part) for part in command]
+    _log.debug("$ %s", redact(shlex.join(arguments)))
+    try:
+        # A session of its own, so that it gets exactly one Ctrl-C: a second makes engines skip their clean-up.
+        child = subprocess.Popen(
+            arguments,
+            env=env,
+            cwd=cwd,
+            stdin=stdin or subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise ServiceError(f"cannot run {arguments[0]}: {error.strerror}", "Install it, or put it on PATH.") from error
+    _running[child] = threading.current_thread()
+    try:
+        with child:
+            try:
+                yield child
+            except BaseException:
+                _signal(child, signal.SIGINT)
+                try:
+                    child.communicate(timeout=SECONDS_TO_CLEAN_UP)
+                except (subprocess.TimeoutExpired, ValueError):
+                    _signal(child, signal.SIGKILL)
+                raise
+    finally:
+        del _running[child]
+    if child in _interrupted:
+        _interrupted.remove(child)
+        raise KeyboardInterrupt

@@ -1,0 +1,94 @@
+"""Our cache folder, and writes that either finish or leave things as they were."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rocmimg")
+    return Path(os.environ.get("ROCMIMG_CACHE_DIR") or default).absolute()
+
+
+def cache_dir(name: str) -> Path:
+    folder = cache_root() / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def digest(*values: Any) -> str:
+    """A stable hash of JSON-like values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name[:80]}.{os.urandom(4).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def cached_json(kind: str, key: str, compute: Callable[[], Any]) -> Any:
+    """An entry carries its own hash, so a damaged one is computed again rather than believed."""
+    path = cache_dir(kind) / f"{key}.json"
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        entry = json.loads(path.read_bytes())
+        if entry["digest"] == digest(entry["value"]):
+            return entry["value"]
+    value = compute()
+    write_text(path, json.dumps({"digest": digest(value), "value": value}))
+    return value
+
+
+def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
+    """A folder that is filled once. It is filled again if a file has since been added, lost or written to."""
+    folder = cache_dir(kind) / key
+    seal = folder.with_name(f"{key}.contents")
+    with locked(folder):
+        if not (folder.is_dir() and seal.exists() and seal.read_bytes() == _listing(folder)):
+            seal.unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            fill(folder)
+            seal.write_bytes(_listing(folder))
+    return folder
+
+
+def _listing(folder: Path) -> bytes:
+    paths = sorted(os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return digest([(path, (status := os.lstat(path)).st_size, status.st_mtime_ns) for path in paths]).encode()
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    """A temporary folder on the cache's disk, since /tmp is often small."""
+    with tempfile.TemporaryDirectory(dir=cache_dir("scratch")) as folder:
+        yield Path(folder)
+
+
+@contextlib.contextmanager
+def locked(path: Path, *, shared: bool = False) -> Iterator[IO[bytes]]:
+    """Wait until no other process or thread is working on `path`."""
+    with path.with_name(f"{path.name}.flock").open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        yield file

@@ -1,0 +1,86 @@
+"""A build that does not succeed leaves nothing behind, and harms nothing."""
+
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+from tests.standin.images import tag
+from tests.support.containers import ROCMIMG, containers, derive, inspect, shell, tags
+from tests.support.repositories import commit, git
+
+ENGINES = ["docker", "podman"]
+
+
+def snapshot(folder):
+    return {
+        path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in [folder, *folder.rglob("*")]
+    }
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_failed_step_leaves_no_tag_or_container_and_shows_the_cause(app, engine):
+    base = derive(tag("wheels"), f"LABEL test={os.urandom(4).hex()}", engine=engine)
+    project = app("torch==2.1", base=base, on_build="print('the compiler is on fire'); raise SystemExit(3)")
+    commit(project.folder, {})
+    before = tags(engine), containers(engine), snapshot(project.folder)
+    ran = project.build(f"--engine={engine}", status=1)
+    assert (tags(engine), containers(engine), snapshot(project.folder)) == before
+    assert "Installing app: the build backend exited with status 3" in ran.err
+    assert "| the compiler is on fire" in ran.err
+    with open(ran.err.rpartition("The full log is ")[2].strip().removesuffix(".")) as log:
+        assert "the compiler is on fire" in log.read()
+
+
+def test_failed_check_keeps_the_old_tag_and_the_next_build_works(app):
+    project = app("torch==2.1", recipe={"imports": ["app:__version__"]})
+    commit(project.folder, {})
+    project.build()
+    assert git(project.folder, "status", "--porcelain", "--ignored") == ""
+    assert "torch" not in shell(project.tag, "cat /workspace/app/pyproject.toml")
+    good = inspect(project.tag)["Id"]
+
+    (project.folder / "app/__init__.py").write_text("import missing_dependency\n")
+    ran = project.build(status=1)
+    assert "No module named 'missing_dependency' (raised in app 1.0)" in ran.checks["imports"]["detail"]
+    assert inspect(project.tag)["Id"] == good
+
+    (project.folder / "app/__init__.py").write_text("__version__ = 'mended'\n")
+    project.build()
+    assert inspect(project.tag)["Id"] != good
+
+
+def start_slow_build(project, *flags):
+    """Returns once the project's own build step is running."""
+    command = [*ROCMIMG, "build", *map(str, project.flags()), "--verbose", *flags]
+    build = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    seen = []
+    for line in build.stdout:
+        seen.append(line)
+        if "now waiting" in line:
+            return build
+    pytest.fail("".join(seen))
+
+
+def waiting_processes(mark):
+    return subprocess.run(["pgrep", "-f", f"sleep 600.{mark}"], capture_output=True, text=True).stdout.split()
+
+
+@pytest.mark.parametrize(
+    ("engine", "number"), [("docker", signal.SIGINT), ("docker", signal.SIGTERM), ("podman", signal.SIGINT)]
+)
+def test_interrupted_build_leaves_no_tag_container_or_process(app, engine, number):
+    base, mark = derive(tag("wheels"), f"LABEL test={os.urandom(4).hex()}", engine=engine), os.getpid()
+    project = app(base=base, recipe={"shell": [{"run": f"echo now waiting; sleep 600.{mark}", "when": "before"}]})
+    before = tags(engine), containers(engine), snapshot(project.folder)
+    with start_slow_build(project, f"--engine={engine}", "-t", project.tag) as build:
+        build.send_signal(number)
+        assert "Interrupted." in build.communicate(timeout=60)[0]
+    assert build.returncode == 130
+    assert (tags(engine), containers(engine), snapshot(project.folder)) == before
+    deadline = time.monotonic() + 30
+    while waiting_processes(mark) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert waiting_processes(mark) == []

@@ -1,0 +1,122 @@
+"""Drives rocmimg and the engines as a user would."""
+
+import json
+import os
+import ssl
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rocmimg.probe.checks.catalogue import CHECKS
+from tests.support.packages import write_files
+
+ROCMIMG = [sys.executable, "-m", "rocmimg"]
+CA_BUNDLE = ssl.get_default_verify_paths().cafile
+STACK_CHECKS = [check.id for check in CHECKS if check.phase == "stack"]
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def checks(self):
+        report = self.json["images"][0] if "images" in self.json else self.json
+        return {check["id"]: check for check in report["checks"]}
+
+
+def execute(*command, status=0, **options):
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
+    assert status is None or done.returncode == status, f"{command}\n{done.stdout[-5000:]}\n{done.stderr[-5000:]}"
+    return Ran(done.returncode, done.stdout, done.stderr)
+
+
+def rocmimg(*arguments, **options):
+    ran = execute(*ROCMIMG, *arguments, **options)
+    assert "Traceback" not in ran.err.replace("| Traceback", ""), ran.err
+    return ran
+
+
+def docker(*arguments, engine="docker", **options):
+    return execute(engine, *arguments, **options).out.strip()
+
+
+def tags(engine="docker"):
+    listed = docker("images", "--format", "{{.Repository}}:{{.Tag}}", engine=engine).split()
+    return {name for name in listed if "<none>" not in name}
+
+
+def containers(engine="docker"):
+    return set(docker("ps", "-qa", *["--external"] * (engine == "podman"), engine=engine).split())
+
+
+def inspect(image, engine="docker"):
+    return json.loads(docker("image", "inspect", image, engine=engine))[0]
+
+
+def shell(image, script, *flags, engine="docker", network="none", **options):
+    start = ["run", "--rm", "--pull=never", f"--network={network}", "--entrypoint=bash", *flags, image]
+    return docker(*start, "-euc", script, engine=engine, **options)
+
+
+def python(image, code, *flags, **options):
+    return shell(image, 'python3 -c "$CODE"', f"--env=CODE={code}", *flags, **options)
+
+
+def new_tag():
+    return f"localhost/rocmimg-test:{os.urandom(5).hex()}"
+
+
+def derive(image, *instructions, files=None, engine="docker"):
+    """An image that rocmimg did not build. A RUN can read `files` in /ctx, and reach the index."""
+    mounts = "RUN --mount=type=bind,target=/ctx --mount=type=secret,id=ca export PIP_CERT=/run/secrets/ca; "
+    lines = [f"FROM {image}", *(mounts + line[4:] if line.startswith("RUN ") else line for line in instructions)]
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(folder, {"Dockerfile": "\n".join(lines), **(files or {})})
+        options = ["--network=host", f"--secret=id=ca,src={CA_BUNDLE}", *["--pull=never"] * (engine == "podman")]
+        docker("build", *options, "-t", tag := new_tag(), folder, engine=engine)
+    return tag
+
+
+def only(*ids):
+    """Flags that skip every other check."""
+    return [f"--skip-check={check.id}" for check in CHECKS if check.id not in ids and check.phase != "gpu"]
+
+
+def verify(image, check, *flags, arch="gfx942"):
+    """The result of one check."""
+    ran = rocmimg(
+        "verify",
+        image,
+        f"--arch={arch}",
+        "--json",
+        *only("imports" if check == "hip-runtime" else check),
+        *flags,
+        status=None,
+    )
+    result = ran.checks[check]
+    assert ran.status == (result["status"] == "failed"), ran
+    return result["status"], result["detail"]
+
+
+@dataclass
+class Builder:
+    folder: Path
+    base: str
+    tag: str = field(default_factory=new_tag)
+
+    def flags(self, arch="gfx942"):
+        return [self.folder, f"--arch={arch}", f"--base={self.base}", "--network=host"]
+
+    def build(self, *flags, arch="gfx942", every_check=False, **options):
+        """Leaves out the slow checks on the base's own torch and Triton, unless asked."""
+        skips = [] if every_check else [f"--skip-check={check}" for check in STACK_CHECKS]
+        return rocmimg("build", *self.flags(arch), "-t", self.tag, "--json", *skips, *flags, **options)
