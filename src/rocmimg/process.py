@@ -19,10 +19,12 @@ from rocmimg.errors import ServiceError
 from rocmimg.secrets import redact
 
 Command = Sequence[str | Path]
+#: Asks a child to end, without waiting for it.
+Stop = Callable[["subprocess.Popen[bytes]"], None]
 
 SECONDS_TO_CLEAN_UP = 30
 _log = logging.getLogger(__name__)
-_running: dict[subprocess.Popen[bytes], threading.Thread] = {}
+_running: dict[subprocess.Popen[bytes], tuple[threading.Thread, Stop]] = {}
 _interrupted: set[subprocess.Popen[bytes]] = set()
 _stopping: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -38,6 +40,10 @@ class Completed:
         return "\n".join((self.stderr.strip() or redact(self.stdout).strip()).splitlines()[-lines:])
 
 
+def press_ctrl_c(child: subprocess.Popen[bytes]) -> None:
+    _signal(child, signal.SIGINT)
+
+
 def run(
     command: Command,
     *,
@@ -47,14 +53,16 @@ def run(
     stdout: IO[bytes] | None = None,
 ) -> Completed:
     """Run to the end and capture the output. The caller judges the status."""
-    with _started(command, env, cwd, stdin, stdout or subprocess.PIPE, subprocess.PIPE) as child:
+    with _started(command, env, cwd, stdin, stdout or subprocess.PIPE, subprocess.PIPE, press_ctrl_c) as child:
         output, errors = child.communicate()
     return Completed(child.returncode, os.fsdecode(output or b""), redact(errors.decode("utf-8", "replace")))
 
 
-def stream(command: Command, on_line: Callable[[str], None], *, env: Mapping[str, str] | None = None) -> int:
+def stream(
+    command: Command, on_line: Callable[[str], None], *, env: Mapping[str, str] | None = None, stop: Stop = press_ctrl_c
+) -> int:
     """Hand over each line of both outputs as it comes, and return the status."""
-    with _started(command, env, None, None, subprocess.PIPE, subprocess.STDOUT) as child:
+    with _started(command, env, None, None, subprocess.PIPE, subprocess.STDOUT, stop) as child:
         assert child.stdout
         for line in child.stdout:
             on_line(redact(line.decode("utf-8", "replace").rstrip()))
@@ -63,11 +71,11 @@ def stream(command: Command, on_line: Callable[[str], None], *, env: Mapping[str
 
 def interrupt_threads() -> None:
     """Pass Ctrl-C on to other threads, whose `run` or `stream` then raises KeyboardInterrupt."""
-    for child, thread in list(_running.items()):
+    for child, (thread, stop) in list(_running.items()):
         if thread is not threading.current_thread() and thread not in _stopping:
             _stopping.add(thread)  # what it starts from now on is its clean-up
             _interrupted.add(child)
-            _signal(child, signal.SIGINT)
+            stop(child)
 
 
 def _signal(child: subprocess.Popen[bytes], number: int) -> None:
@@ -84,6 +92,7 @@ def _started(
     stdin: IO[bytes] | None,
     stdout: IO[bytes] | int,
     stderr: int,
+    stop: Stop,
 ) -> Iterator[subprocess.Popen[bytes]]:
     arguments = [str(part) for part in command]
     _log.debug("$ %s", redact(shlex.join(arguments)))
@@ -100,13 +109,13 @@ def _started(
         )
     except OSError as error:
         raise ServiceError(f"cannot run {arguments[0]}: {error.strerror}", "Install it, or put it on PATH.") from error
-    _running[child] = threading.current_thread()
+    _running[child] = (threading.current_thread(), stop)
     try:
         with child:
             try:
                 yield child
             except BaseException:
-                _signal(child, signal.SIGINT)
+                stop(child)
                 try:
                     child.communicate(timeout=SECONDS_TO_CLEAN_UP)
                 except (subprocess.TimeoutExpired, ValueError):

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rocmimg import process
@@ -30,6 +37,9 @@ class Podman(Engine):
         # Docker's format, because OCI's drops a base's SHELL and HEALTHCHECK.
         return [self.program, "build", "--layers", "--force-rm", "--pull=never", "--format=docker"]
 
+    def _run_build(self, command: list[str], on_line: Callable[[str], None]) -> int:
+        return process.stream(command, on_line, stop=_fail_current_step)
+
     def stage_started(self, line: str) -> str | None:
         match = re.search(r"STEP 1/(\d+): FROM \S+ AS ([\w.-]+)", line)
         return match[2] if match else None
@@ -40,3 +50,38 @@ class Podman(Engine):
     def storage_folder(self) -> Path | None:
         folder = Path(self.call("info", "--format", "{{.Store.GraphRoot}}").strip())
         return folder if folder.exists() else None
+
+
+def _fail_current_step(build: subprocess.Popen[bytes]) -> None:
+    """On a signal Podman exits at once and leaves its working containers. When a step fails, it removes them."""
+
+    def keep_at_it() -> None:
+        deadline = time.monotonic() + process.SECONDS_TO_CLEAN_UP - 5
+        while build.returncode is None and time.monotonic() < deadline:
+            for pid in _step_processes(build.pid):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGKILL)
+            time.sleep(0.1)
+        process.press_ctrl_c(build)
+
+    if os.path.exists("/proc/self/task") and not os.environ.get("CONTAINER_HOST"):
+        threading.Thread(target=keep_at_it, daemon=True).start()
+    else:  # the steps run on another machine
+        process.press_ctrl_c(build)
+
+
+def _step_processes(build: int) -> Iterator[int]:
+    """The build's descendants that are inside a container, which gives each a second process id."""
+    parents, contained = {}, set()
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):  # it has just ended
+            fields = dict(line.split(":", 1) for line in status.read_text(errors="replace").splitlines())
+            parents[pid := int(status.parent.name)] = int(fields["PPid"])
+            if len(fields.get("NSpid", "").split()) > 1:
+                contained.add(pid)
+    for pid in contained:
+        ancestor = pid
+        while ancestor in parents and ancestor != build:
+            ancestor = parents[ancestor]
+        if ancestor == build:
+            yield pid
