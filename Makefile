@@ -3,17 +3,30 @@ PYTHON := $(VENV)/bin/python
 # Runs a command with an engine and the stand-in bases at hand, installing and starting what is missing.
 WITH_ENGINE := $(PYTHON) -m tests.support.services
 
-.PHONY: demo test test-unit lint
+.PHONY: demo test test-unit lint stacks images bench
 
 demo: $(VENV)/ready
 	$(WITH_ENGINE) --standin wheels -- $(VENV)/bin/rocmimg build trl --arch gfx942 \
 		--base localhost/rocmimg-standin:wheels --source pypi:trl==1.9.0 --network host -t localhost/rocmimg-demo:trl
 
 test: lint
-	$(WITH_ENGINE) --everything -- $(PYTHON) -m pytest $(PYTEST_ARGS)
+	$(WITH_ENGINE) --everything -- $(PYTHON) -m pytest -n 2 --dist loadgroup $(PYTEST_ARGS)
 
 test-unit: $(VENV)/ready
 	$(PYTHON) -m pytest tests/unit -q -n 2
+
+# Plans every built-in stack, and builds those whose real source is on the index.
+stacks: $(VENV)/ready
+	$(WITH_ENGINE) --everything -- $(PYTHON) -m pytest tests/local/test_stack_plans.py tests/engine/test_stacks.py -m ""
+
+# make images STACKS="trl skyrl" ARCHS="gfx942 gfx950" REGISTRY=host/prefix PUSH=1 JOBS=2 FLAGS="--locked"
+ROCMIMG ?= $(VENV)/bin/rocmimg
+images: $(if $(filter file,$(origin ROCMIMG)),$(VENV)/ready)
+	$(ROCMIMG) build $(or $(STACKS),--all) $(addprefix --arch=,$(ARCHS)) $(addprefix --jobs=,$(JOBS)) \
+		$(if $(REGISTRY),--registry=$(REGISTRY) --skip-published) $(if $(filter 1,$(PUSH)),--push) $(FLAGS)
+
+bench: $(VENV)/ready
+	$(WITH_ENGINE) --standin wheels --standin vllm -- $(PYTHON) -m benchmarks.run $(FLAGS)
 
 lint: $(VENV)/ready
 	$(VENV)/bin/ruff check .

@@ -10,15 +10,16 @@ from tests.support.packages import Index
 MANIFESTS = Path(__file__).parents[2] / "shared" / "manifests"
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache():
-    folder = tempfile.mkdtemp(prefix="rocmimg-cache-")
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("ROCMIMG_") or name.endswith("_VISIBLE_DEVICES")]:
-            patch.delenv(name)
-        patch.setenv("ROCMIMG_CACHE_DIR", folder)
-        yield Path(folder)
-    shutil.rmtree(folder)
+def pytest_configure(config):
+    """One throwaway cache and none of the user's settings, for this process and its workers."""
+    if hasattr(config, "workerinput"):
+        return
+    for name in list(os.environ):
+        if (name.startswith("ROCMIMG_") and name != "ROCMIMG_DEV_HOME") or name.endswith("_VISIBLE_DEVICES"):
+            del os.environ[name]
+    folder = os.environ["ROCMIMG_CACHE_DIR"] = tempfile.mkdtemp(prefix="rocmimg-cache-")
+    os.environ["ROCMIMG_HOST_ROOT"] = f"{folder}/no-gpus"
+    config.add_cleanup(lambda: shutil.rmtree(folder))
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """The labels on our images."""
 
+FORMAT_VERSION = 1
+
 FORMAT = "io.rocmimg.format"
 NAME = "io.rocmimg.name"
 ARCH = "io.rocmimg.arch"

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import configparser
 import hashlib
+import io
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
 from rocmimg import __version__, secrets
+from rocmimg.config import config_home
 from rocmimg.errors import InputError, ServiceError
 from rocmimg.textfiles import read_text, read_toml
 
@@ -86,14 +89,10 @@ class HostSettings:
         return None
 
 
-def _config_home() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-
-
 def _uv_indexes() -> dict[str, str]:
     found: dict[str, str] = {}
     chosen = os.environ.get("UV_CONFIG_FILE")
-    for path in [Path(chosen)] if chosen else [Path("/etc/uv/uv.toml"), _config_home() / "uv/uv.toml"]:
+    for path in [Path(chosen)] if chosen else [Path("/etc/uv/uv.toml"), config_home() / "uv/uv.toml"]:
         table = read_toml(path) if path.is_file() else {}
         table |= table.get("pip", {})
         extras, default = list(table.get("extra-index-url", [])), table.get("index-url")
@@ -110,7 +109,7 @@ def _uv_indexes() -> dict[str, str]:
 def _pip_indexes() -> dict[str, str]:
     chosen, parser = os.environ.get("PIP_CONFIG_FILE"), configparser.RawConfigParser(strict=False)
     paths = [Path("/etc/xdg/pip/pip.conf"), Path("/etc/pip.conf")]
-    paths += [Path(chosen)] if chosen else [Path.home() / ".pip/pip.conf", _config_home() / "pip/pip.conf"]
+    paths += [Path(chosen)] if chosen else [Path.home() / ".pip/pip.conf", config_home() / "pip/pip.conf"]
     for path in [] if chosen == os.devnull else filter(Path.is_file, paths):
         try:
             parser.read_string(read_text(path), str(path))
@@ -142,6 +141,45 @@ def http_session(settings: HostSettings) -> requests.Session:
     session.headers["User-Agent"] = f"rocmimg/{__version__}"
     session.verify = settings.ca_bundle or True
     return session
+
+
+class RemoteFile(io.RawIOBase):
+    """Reads parts of a file by range requests, and raises OSError if the server will not do that."""
+
+    def __init__(self, url: str, settings: HostSettings) -> None:
+        self.url, self.session, self.position = url, http_session(settings), 0
+        self.session.auth = settings.credentials_for(url)
+        self.size = int(self._request(0, 0).headers["Content-Range"].rpartition("/")[2])
+
+    def _request(self, first: int, last: int) -> requests.Response:
+        headers = {"Range": f"bytes={first}-{last}", "Accept-Encoding": "identity"}
+        response = self.session.get(self.url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
+        if response.status_code != 206 or not re.search(r"/\d+$", response.headers.get("Content-Range", "")):
+            response.close()
+            raise OSError("no range requests")
+        response.content  # noqa: B018 (frees the connection for the next one)
+        return response
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = max(0, offset + (0, self.position, self.size)[whence])
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        last = min(self.position + len(buffer), self.size) - 1
+        data = self._request(self.position, last).content if last >= self.position else b""
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        self.session.close()
+        super().close()
 
 
 def download(url: str, target: IO[bytes], settings: HostSettings) -> str:

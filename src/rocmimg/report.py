@@ -72,3 +72,12 @@ def read_image_report(engine: Engine, image_id: str) -> Report:
         return [first, json.loads(done.stdout[end:])]
 
     return Report.from_json(*storage.cached_json("reports", image_id, read))
+
+
+def note_own_build(image_id: str) -> None:
+    (storage.cache_dir("built") / image_id).touch()
+
+
+def is_own_build(image_id: str) -> bool:
+    """Whether this very image came out of our checks, rather than being built on top of one that did."""
+    return (storage.cache_dir("built") / image_id).exists()

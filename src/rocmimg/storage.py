@@ -13,6 +13,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+#: Everything is under this folder, so clearing the cache spares whatever else shares its root.
+LAYOUT = "rocmimg-v1"
+
 
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rocmimg")
@@ -20,9 +23,21 @@ def cache_root() -> Path:
 
 
 def cache_dir(name: str) -> Path:
-    folder = cache_root() / name
+    folder = cache_root() / LAYOUT / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def cache_sizes() -> dict[str, int]:
+    return {
+        folder.name: sum(os.lstat(f"{parent}/{name}").st_size for parent, _, names in os.walk(folder) for name in names)
+        for folder in sorted((cache_root() / LAYOUT).glob("*"))
+    }
+
+
+def clear_cache() -> None:
+    if (cache_root() / LAYOUT).exists():
+        shutil.rmtree(cache_root() / LAYOUT)
 
 
 def digest(*values: Any) -> str:

@@ -20,14 +20,20 @@ def snapshot(folder):
     }
 
 
+def traces(project, engine):
+    """Whatever is built on the test's own base inherits its label."""
+    ours = f"--filter=label=test={inspect(project.base, engine)['Config']['Labels']['test']}"
+    return tags(engine, ours), containers(engine, ours), snapshot(project.folder)
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_failed_step_leaves_no_tag_or_container_and_shows_the_cause(app, engine):
     base = derive(tag("wheels"), f"LABEL test={os.urandom(4).hex()}", engine=engine)
     project = app("torch==2.1", base=base, on_build="print('the compiler is on fire'); raise SystemExit(3)")
     commit(project.folder, {})
-    before = tags(engine), containers(engine), snapshot(project.folder)
+    before = traces(project, engine)
     ran = project.build(f"--engine={engine}", status=1)
-    assert (tags(engine), containers(engine), snapshot(project.folder)) == before
+    assert traces(project, engine) == before
     assert "Installing app: the build backend exited with status 3" in ran.err
     assert "| the compiler is on fire" in ran.err
     with open(ran.err.rpartition("The full log is ")[2].strip().removesuffix(".")) as log:
@@ -74,12 +80,12 @@ def waiting_processes(mark):
 def test_interrupted_build_leaves_no_tag_container_or_process(app, engine, number):
     base, mark = derive(tag("wheels"), f"LABEL test={os.urandom(4).hex()}", engine=engine), os.getpid()
     project = app(base=base, recipe={"shell": [{"run": f"echo now waiting; sleep 600.{mark}", "when": "before"}]})
-    before = tags(engine), containers(engine), snapshot(project.folder)
+    before = traces(project, engine)
     with start_slow_build(project, f"--engine={engine}", "-t", project.tag) as build:
         build.send_signal(number)
         assert "Interrupted." in build.communicate(timeout=60)[0]
     assert build.returncode == 130
-    assert (tags(engine), containers(engine), snapshot(project.folder)) == before
+    assert traces(project, engine) == before
     deadline = time.monotonic() + 30
     while waiting_processes(mark) and time.monotonic() < deadline:
         time.sleep(0.2)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from tests.standin.images import tag
-from tests.support.containers import derive, docker, execute, new_tag, python, rocmimg, shell, verify
+from tests.support.containers import TRL_FLAGS, derive, execute, new_tag, python, rocmimg, shell, verify
 
 # Deliberately not our own fingerprints.
 HASH_TORCH_AND_TRITON = (
@@ -50,17 +50,14 @@ def test_pip_with_constraints_overwrites_triton_and_our_checks_see_it():
 
 
 def test_rendered_context_builds_with_plain_docker(trl, tmp_path):
-    command = rocmimg("render", "trl", *trl["flags"], "-o", tmp_path / "context", "--json").json["command"]
+    command = rocmimg("render", "trl", *TRL_FLAGS, "-o", tmp_path / "context", "--json").json["command"]
     assert command[:3] == ["docker", "build", "-t"]
     execute(*command[:3], image := new_tag(), *command[4:])
     report = json.loads(shell(image, "cat /opt/rocmimg/reports/image-checks.json"))
     assert (unpassed(report["checks"]), len(report["checks"])) == ({}, 10)
 
 
-def test_same_recipe_builds_with_podman(trl):
-    built = rocmimg("build", "trl", *trl["flags"], "--engine=podman", "-t", image := new_tag(), "--json").json[
-        "images"
-    ][0]
+def test_same_recipe_builds_with_podman():
+    built = rocmimg("build", "trl", *TRL_FLAGS, "--engine=podman", "-t", image := new_tag(), "--json").json["images"][0]
     assert unpassed(built["checks"]) == {"flash-attn-limits": "warning"}
     assert python(image, "import liger_kernel, trl; print(trl.__version__)", engine="podman") == "1.9.0"
-    docker("rmi", image, engine="podman")

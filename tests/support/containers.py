@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rocmimg.probe.checks.catalogue import CHECKS
+from tests.standin.images import tag
 from tests.support.packages import write_files
 
 ROCMIMG = [sys.executable, "-m", "rocmimg"]
 CA_BUNDLE = ssl.get_default_verify_paths().cafile
+TRL_FLAGS = ["--arch=MI300X", f"--base={tag('wheels')}", "--source=pypi:trl==1.9.0", "--network=host"]
 STACK_CHECKS = [check.id for check in CHECKS if check.phase == "stack"]
 
 
@@ -49,13 +51,14 @@ def docker(*arguments, engine="docker", **options):
     return execute(engine, *arguments, **options).out.strip()
 
 
-def tags(engine="docker"):
-    listed = docker("images", "--format", "{{.Repository}}:{{.Tag}}", engine=engine).split()
+def tags(engine="docker", *filters):
+    listed = docker("images", *filters, "--format", "{{.Repository}}:{{.Tag}}", engine=engine).split()
     return {name for name in listed if "<none>" not in name}
 
 
-def containers(engine="docker"):
-    return set(docker("ps", "-qa", *["--external"] * (engine == "podman"), engine=engine).split())
+def containers(engine, *filters):
+    """Podman's working containers carry no labels, so all of them count."""
+    return set(docker("ps", "-qa", *(["--external"] if engine == "podman" else filters), engine=engine).split())
 
 
 def inspect(image, engine="docker"):
@@ -82,8 +85,8 @@ def derive(image, *instructions, files=None, engine="docker"):
     with tempfile.TemporaryDirectory() as folder:
         write_files(folder, {"Dockerfile": "\n".join(lines), **(files or {})})
         options = ["--network=host", f"--secret=id=ca,src={CA_BUNDLE}", *["--pull=never"] * (engine == "podman")]
-        docker("build", *options, "-t", tag := new_tag(), folder, engine=engine)
-    return tag
+        docker("build", *options, "-t", name := new_tag(), folder, engine=engine)
+    return name
 
 
 def only(*ids):

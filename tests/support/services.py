@@ -110,6 +110,26 @@ def provide_podman():
     subprocess.run(["podman", "info"], check=True, stdout=subprocess.DEVNULL)
 
 
+@contextlib.contextmanager
+def tidying(engine):
+    """Removes the tags that the tests made. Layers and caches go too, if the engine is our private one."""
+
+    def output(*arguments):
+        return subprocess.run([engine, *arguments], capture_output=True, text=True, check=True).stdout
+
+    def tags():
+        return set(output("images", "--format={{.Repository}}:{{.Tag}}").split())
+
+    before = tags()
+    yield
+    say(f"Removing the tests' images from {engine}")
+    made = [tag for tag in tags() - before if tag.startswith(("localhost/rocmimg", "127.0.0.1:")) and "<" not in tag]
+    if made:
+        output("rmi", *made)
+    if str(HOME) in output("info"):
+        output("system", "prune", "--force")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--standin", action="append", default=[], choices=images.NAMES)
@@ -135,6 +155,11 @@ def main():
             apt_install("git", "procps", "docker-registry")
             provide_podman()
             images.copy_to_podman("wheels")
+            apt_install("squashfs-tools")
+            for tool in ("crane", "actionlint", "apptainer"):
+                os.environ["PATH"] += f"{os.pathsep}{conda_tool(tool)}/bin"
+            for name in ("docker", "podman"):
+                stack.enter_context(tidying(name))
         return subprocess.run(options.command).returncode
 
 

@@ -68,7 +68,9 @@ def obtain(engine: Engine, name: str, progress: Progress, digest: str | None = N
             raise InputError(
                 f"{engine.name} has no image {name}", "Build or load it first; localhost/ names are never pulled."
             )
-        engine.transfer("pull", wanted, progress)
+        from rocmimg.registry.pulling import pull_checked
+
+        pull_checked(engine, wanted, progress)
         image = engine.require(str(wanted))
     known = sorted(str(found.digest) for found in map(Reference.parse, image.digests) if found.name == reference.name)
     return Base(name, image, None if reference.is_local else wanted.digest or next(iter(known), None))

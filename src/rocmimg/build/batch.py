@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,15 @@ from rocmimg import process
 from rocmimg.build.job import Job
 from rocmimg.build.options import Options
 from rocmimg.errors import InputError, RocmimgError, from_os_error
+from rocmimg.names import published_names
 from rocmimg.policy import load_policy
 from rocmimg.progress import Progress
 from rocmimg.recipe.load import Target, load_target
+from rocmimg.reference import Reference
 from rocmimg.report import CheckFailedError, CheckResult, Report
 from rocmimg.resources import builtin_recipes
 
-BUILT, FAILED = "built", "failed"
+BUILT, PUSHED, SKIPPED, FAILED = "built", "pushed", "skipped", "failed"
 
 
 @dataclass
@@ -74,14 +76,44 @@ def expand(targets: Sequence[str], archs: Sequence[str], everything: bool = Fals
     return pairs
 
 
+def _already_published(job: Job) -> list[str]:
+    """The tags under which the registry has these very inputs. The base is looked up, and not pulled."""
+    options = job.options
+    if not (options.registry and (options.push or options.skip_published) and job.is_repeatable):
+        return []
+    from rocmimg.registry.client import Client
+    from rocmimg.registry.publishing import reuse_published
+
+    base = Reference.parse(job.base_name)
+    digest = None if base.is_local else job.locked_base_digest or base.digest or Client(base.registry).digest(base)
+    # Should it come to a build, it is on the base that was hashed, whatever this machine has under that tag.
+    job.options = replace(options, base_digest=digest)
+    inputs = job.inputs_digest(digest or job.base.digest or job.base.image.id, job.committed_lock)
+    immutable, moving = published_names(options.registry, job.recipe.name, job.arch, inputs)
+    return (
+        [str(immutable), *[str(moving)] * options.push]
+        if reuse_published(immutable, moving if options.push else None)
+        else []
+    )
+
+
 def build_one(target: Target, arch: str, options: Options, progress: Progress) -> Outcome:
     outcome, start = Outcome(target.name, arch), time.monotonic()
     try:
         job = Job(target, arch, options, progress)
-        job.warn_of_findings()
-        built = job.build()
-        outcome.id, outcome.tags, outcome.report, outcome.log = built.id, built.tags, built.report, built.log
-        outcome.status = BUILT
+        if published := _already_published(job):
+            outcome.status, outcome.tags = SKIPPED, published
+        else:
+            job.warn_of_findings()
+            built = job.build()
+            outcome.id, outcome.tags, outcome.report, outcome.log = built.id, built.tags, built.report, built.log
+            if options.push:
+                from rocmimg.registry.publishing import push
+
+                outcome.tags = push(
+                    job.engine, built.id, options.registry, progress, () if options.registry else options.tags
+                )
+            outcome.status = PUSHED if options.push else BUILT
     except (RocmimgError, OSError) as error:
         outcome.error = error if isinstance(error, RocmimgError) else from_os_error(error)
         outcome.report = error.report if isinstance(error, CheckFailedError) else outcome.report
@@ -96,6 +128,7 @@ def build_all(
         raise InputError(
             "--tag and --lock name one image's, but several are being built", "Use --registry, or build one."
         )
+    options = options.with_registry()
     if jobs == 1 or len(pairs) == 1:
         return [build_one(target, arch, options, progress_for(f"{target.name}/{arch}")) for target, arch in pairs]
     with ThreadPoolExecutor(jobs) as pool:

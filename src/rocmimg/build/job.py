@@ -20,6 +20,7 @@ from rocmimg.engine import Engine, find_engine
 from rocmimg.environments import ImageEnvironment
 from rocmimg.errors import InputError, RefusedError
 from rocmimg.inventory import take_inventory
+from rocmimg.names import local_name, published_names
 from rocmimg.network import HostSettings
 from rocmimg.plan.lock import Lock, read_lock
 from rocmimg.plan.planner import Plan, make_plan, plan_torch
@@ -29,8 +30,9 @@ from rocmimg.policy import load_policy
 from rocmimg.progress import Progress
 from rocmimg.recipe.load import Target, source_from_flag
 from rocmimg.recipe.sources import Fetcher
+from rocmimg.recipe.tree import Tree
 from rocmimg.reference import Reference
-from rocmimg.report import Report, read_image_report
+from rocmimg.report import Report, note_own_build, read_image_report
 from rocmimg.secrets import without_credentials
 
 
@@ -117,6 +119,8 @@ class Job:
         environment = ImageEnvironment(self.engine, self.base.image, self.base_name)
         uv = Uv(self.settings, take_inventory(environment, self.progress))
         resolver = Resolver(uv, self.recipe.exclude_newer, self._previous_lock, frozen=self.options.locked)
+        # With a date and no lock, the answer must not depend on what this machine built before.
+        resolver.keep_versions = bool(self.committed_lock or not self.recipe.exclude_newer)
         torch = None
         if self.recipe.torch and "torch" not in uv.inventory.distributions:
             torch = plan_torch(self.recipe, resolver)
@@ -165,27 +169,28 @@ class Job:
     @property
     def is_repeatable(self) -> bool:
         """Whether the image's inputs are known without resolving."""
-        return bool(self.committed_lock or self.recipe.exclude_newer)
+        return bool(self.committed_lock or self.recipe.exclude_newer) and not self.options.upgrade
 
-    def inputs_digest(self, base: str | None = None) -> str:
-        """`base` is the base's digest, for a caller that has it from the registry."""
-        lock = self.committed_lock if self.is_repeatable else self.plan.lock
-        if base is None and self.committed_lock and not self.lock_is_current:
-            lock = self.plan.lock
-        base = base or self.base.digest or self.base.image.id
+    def inputs_digest(self, base: str, lock: Lock | None) -> str:
         return identity.inputs_digest(self.recipe, self.arch, base, self.fetcher, lock.dumps() if lock else None)
 
     @cached_property
     def _inputs(self) -> str:
-        return self.inputs_digest()
+        """The resolved lock counts whenever something that could not be known beforehand went into it."""
+        direct = [package.payload for package, _ in self.plan.wants.direct.values()]
+        commits = [tree.revision for tree in direct if isinstance(tree, Tree)]
+        floats = any(pin in commits and not name.endswith(pin) for name, pin in self.plan.lock.sources.items())
+        by_date_alone = self.is_repeatable and not self.committed_lock and not floats
+        lock = self.committed_lock if self.lock_is_current else None if by_date_alone else self.plan.lock
+        return self.inputs_digest(self.base.digest or self.base.image.id, lock)
 
     def _labels(self) -> dict[str, str]:
         plan, recipe = self.plan, self.recipe
         assert recipe.source
         address = recipe.source.git or recipe.source.url
-        launch = recipe.model_dump(mode="json", include={"run", "smoke"}, exclude_none=True)
+        launch = recipe.model_dump(mode="json", include={"run", "smoke"}, exclude_defaults=True, by_alias=True)
         return {
-            labels.FORMAT: "1",
+            labels.FORMAT: str(labels.FORMAT_VERSION),
             labels.NAME: recipe.name,
             labels.ARCH: self.arch,
             labels.INPUTS: self._inputs,
@@ -223,10 +228,8 @@ class Job:
 
     def tags(self) -> list[str]:
         registry, name = self.options.registry, self.recipe.name
-        published = (
-            [f"{registry}/{name}:{self.arch}-{self._inputs[:16]}", f"{registry}/{name}:{self.arch}"] if registry else []
-        )
-        return [*self.options.tags, *published] or [local_name(name, self.arch)]
+        published = published_names(registry, name, self.arch, self._inputs) if registry else ()
+        return [*(self.options.tags or [local_name(name, self.arch)]), *map(str, published)]
 
     def build(self) -> Built:
         """The image is built without a tag, and gets one only when every check has had its say."""
@@ -245,8 +248,5 @@ class Job:
                 image = build({labels.NOT_CHECKED: actual})
             for tag in (tags := self.tags()):
                 self.engine.tag(image, tag)
+        note_own_build(image)
         return Built(self.recipe.name, self.arch, image, tags, report, self._runner.log)
-
-
-def local_name(name: str, arch: str) -> str:
-    return f"localhost/rocmimg/{name}:{arch}"

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from rocmimg.config import require_registry
 
 
 @dataclass(frozen=True)
@@ -26,3 +28,34 @@ class Options:
     builder: str | None = None
     cache_from: Sequence[str] = ()
     cache_to: Sequence[str] = ()
+    push: bool = False
+    #: Leave out an image whose inputs the registry already has. Pushing implies it.
+    skip_published: bool = False
+
+    def with_registry(self) -> Options:
+        """With the registry validated, and taken from the user's settings if it is needed and was not given."""
+        needed = self.skip_published or (self.push and not self.tags)
+        return replace(self, registry=require_registry(self.registry)) if needed or self.registry else self
+
+    def as_flags(self) -> list[str]:
+        """For a build on another machine."""
+        valued = {
+            "base": self.base,
+            "source": self.source,
+            "engine": self.engine,
+            "network": self.network,
+            "registry": self.registry,
+            "lock": self.lock,
+        }
+        switches = {
+            "locked": self.locked,
+            "upgrade": self.upgrade,
+            "no-exclude-newer": self.no_exclude_newer,
+            "push": self.push,
+        }
+        flags = [f"--{name}={value}" for name, value in valued.items() if value]
+        return [
+            *flags,
+            *(f"--extra={extra}" for extra in self.extras),
+            *(f"--{name}" for name, on in switches.items() if on),
+        ]

@@ -68,6 +68,11 @@ def quoted(text: str) -> str:
     return '"' + re.sub(r'([\\"$])', r"\\\1", text) + '"'
 
 
+def pairs(values: Mapping[str, str]) -> str:
+    """For one ENV or LABEL. Podman commits an image for every instruction, so fewer are faster."""
+    return " \\\n    ".join(f"{name}={quoted(value)}" for name, value in values.items())
+
+
 def _template(name: str, override: str | None, /, **values: Any) -> bytes:
     own = {"recipe": '{% extends "Dockerfile.j2" %}' + read_text(Path(override))} if override else {}
     environment = jinja2.Environment(
@@ -78,7 +83,7 @@ def _template(name: str, override: str | None, /, **values: Any) -> bytes:
         keep_trailing_newline=True,
         extensions=["jinja2.ext.do"],
     )
-    environment.filters |= {"quoted": quoted, "json": json.dumps}
+    environment.filters |= {"quoted": quoted, "pairs": pairs, "json": json.dumps}
     try:
         template = environment.get_template("recipe" if override else name)
         blocks = environment.get_template(name).blocks
@@ -186,7 +191,7 @@ def _project_files(plan: Plan) -> Files:
 
 
 def _image_env(plan: Plan, base: Base) -> dict[str, str]:
-    # `uv pip` and `uv run --active` look for the image's Python here.
+    # `uv run --active` looks for the image's Python here.
     env = {"VIRTUAL_ENV": plan.inventory.prefix, "PYTORCH_ROCM_ARCH": plan.arch}
     env |= {name: plan.expand(value) for name, value in plan.recipe.env.items()}
     if plan.recipe.pythonpath:

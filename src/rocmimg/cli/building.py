@@ -80,10 +80,15 @@ def render(target: str, arch: str, output: Path, as_json: bool, **options: Any) 
 
 
 @click.command()
-@click.option("--all", "everything", is_flag=True, help="Every built-in stack.")
+@click.option("--skip-published", is_flag=True, help="Skip what the registry already has, without pushing.")
+@click.option("--builder", metavar="NAME", help="The buildx builder to use.")
+@click.option("--cache-from", multiple=True, metavar="CACHE", help="Passed to the engine. Repeatable.")
+@click.option("--cache-to", multiple=True, metavar="CACHE", help="Passed to the engine. Repeatable.")
 @click.option("-t", "--tag", "tags", multiple=True, metavar="NAME", help="Tag the image. Repeatable.")
 @click.option("-j", "--jobs", type=click.IntRange(1), default=2, show_default=True, help="How many images at once.")
-@flags.together(flags.targets, flags.archs, flags.planning, flags.skip_checks)
+@flags.together(
+    flags.targets, flags.everything, flags.archs, flags.registry, flags.push, flags.planning, flags.skip_checks
+)
 @flags.together(flags.report_files, flags.verbose, flags.as_json)
 def build(
     targets: tuple[str, ...],

@@ -1,4 +1,4 @@
-"""list, inspect and prune."""
+"""list, inspect, prune, init and schema."""
 
 from __future__ import annotations
 
@@ -100,3 +100,35 @@ def prune(path: Path, output: Path | None, as_json: bool) -> None:
         click.echo(pruned.text.encode(), nl=False)
     for place, change in pruned.changes:
         click.echo(printable(f"{place}: {change.action} {change.subject}: {change.reason}"), err=True)
+
+
+@click.command()
+@click.argument("path", default=".", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--extra", "extras", multiple=True, metavar="NAME", help="Install this extra too. Repeatable.")
+@click.option("--force", is_flag=True, help="Overwrite an existing recipe.")
+@flags.together(flags.archs, flags.base, flags.as_json)
+def init(
+    path: Path, extras: tuple[str, ...], archs: tuple[str, ...], base: str | None, force: bool, as_json: bool
+) -> None:
+    """Write a first rocmimg.toml for a project."""
+    from rocmimg import storage
+    from rocmimg.errors import InputError
+    from rocmimg.plan.starter import propose_recipe
+    from rocmimg.recipe.load import RECIPE_FILE
+
+    file = path / RECIPE_FILE
+    if file.exists() and not force:
+        raise InputError(f"{file} already exists", "Edit it, or pass --force to overwrite it.")
+    storage.write_text(file, propose_recipe(path.resolve(), extras, archs, base))
+    if as_json:
+        show_json({"recipe": str(file.absolute())})
+    else:
+        say(f"Wrote {file}. Read it, then see what it would do with `rocmimg plan`.")
+
+
+@click.command()
+def schema() -> None:
+    """Print the recipe's JSON Schema, for editors."""
+    from rocmimg.recipe.model import json_schema
+
+    show_json(json_schema())

@@ -38,6 +38,12 @@ arch = click.option("--arch", required=True, metavar="ARCH", help="gfx942, or a 
 archs = click.option(
     "--arch", "archs", multiple=True, metavar="ARCH", help="gfx942, or a product such as MI300X. Repeatable."
 )
+host_arch = click.option(
+    "--arch", metavar="ARCH", help="gfx942, or a product. By default, that of this machine's GPUs."
+)
+everything = click.option("--all", "everything", is_flag=True, help="Every built-in stack.")
+registry = click.option("--registry", metavar="HOST/PREFIX", help="By default, ROCMIMG_REGISTRY or the config file's.")
+push = click.option("--push", is_flag=True, help="Publish what is built. What is already published is skipped.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 engine = click.option(
     "--engine",

@@ -8,7 +8,7 @@ import sys
 import click
 
 from rocmimg import __version__
-from rocmimg.cli import building, checking, examining
+from rocmimg.cli import building, checking, examining, running, shipping
 from rocmimg.cli.terminal import show_error
 from rocmimg.errors import RocmimgError, from_os_error
 
@@ -22,7 +22,7 @@ def cli(debug: bool) -> None:
     """Build and check Docker images for RL training stacks on AMD ROCm bases."""
 
 
-for module in (building, checking, examining):
+for module in (building, checking, examining, running, shipping):
     for value in vars(module).values():
         if isinstance(value, click.Command):
             cli.add_command(value)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rocmimg import report_formats, storage
-from rocmimg.cli.terminal import say, show_table
+from rocmimg.cli.terminal import STATUS_COLOURS, say, show_table
 from rocmimg.plan import findings
 from rocmimg.plan.findings import Finding
 from rocmimg.report import Report
@@ -15,7 +15,6 @@ from rocmimg.report import Report
 if TYPE_CHECKING:
     from rocmimg.build.batch import Outcome
 
-_COLOURS = {"passed": "green", "failed": "red", "warning": "yellow", "not-checked": "cyan"}
 _PLAN_COLOURS = dict.fromkeys((findings.OVERRULED, findings.CHANGED, findings.HELD_BACK), "yellow")
 
 
@@ -43,7 +42,9 @@ def show_findings(rows: list[Finding], verbose: bool) -> None:
 
 def show_report(report: Report) -> None:
     show_table(
-        ("check", "status", "detail"), [(check.id, check.status, check.detail) for check in report.checks], _COLOURS
+        ("check", "status", "detail"),
+        [(check.id, check.status, check.detail) for check in report.checks],
+        STATUS_COLOURS,
     )
     if report.notice:
         say(report.notice)
@@ -61,7 +62,7 @@ def show_outcomes(outcomes: Sequence[Outcome]) -> None:
         (o.name, o.arch, o.status, f"{o.seconds:.0f} s", str(o.error).splitlines()[0] if o.error else " ".join(o.tags))
         for o in outcomes
     ]
-    show_table(("image", "arch", "result", "time", "detail"), rows, _COLOURS)
+    show_table(("image", "arch", "result", "time", "detail"), rows, STATUS_COLOURS)
     for notice in dict.fromkeys(o.report.notice for o in outcomes if o.report and o.report.notice):
         say(notice)
 

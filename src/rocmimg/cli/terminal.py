@@ -20,6 +20,7 @@ from rocmimg.secrets import redact
 if TYPE_CHECKING:
     from rich.status import Status
 
+STATUS_COLOURS = {"passed": "green", "failed": "red", "warning": "yellow", "not-checked": "cyan"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -48,10 +49,20 @@ def show_error(error: RocmimgError, prefix: str = "") -> None:
         click.echo(f"{_styled('next:', 'cyan')} {printable(error.hint)}", file=sys.stderr)
 
 
-def show_json(value: Any) -> None:
+def show_json(value: Any, indent: int | None = 2) -> None:
     import json
 
-    click.echo(json.dumps(value, indent=2))
+    click.echo(json.dumps(value, indent=indent))
+
+
+def as_yaml(value: Any) -> str:
+    import yaml
+
+    return yaml.safe_dump(value, sort_keys=False, width=1000)
+
+
+def show_yaml(value: Any) -> None:
+    click.echo(as_yaml(value), nl=False)
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], colours: Mapping[str, str] | None = None) -> None:

@@ -28,7 +28,7 @@ class Image:
     labels: Mapping[str, str]
     env: Mapping[str, str]
     user: str
-    size: int
+    workdir: str = "/"
 
     @classmethod
     def from_inspection(cls, data: Mapping[str, Any]) -> Image:
@@ -40,7 +40,7 @@ class Image:
             labels=config.get("Labels") or {},
             env={name: value for name, _, value in (entry.partition("=") for entry in config.get("Env") or [])},
             user=config.get("User") or "",
-            size=data.get("Size", 0),
+            workdir=config.get("WorkingDir") or "/",
         )
 
 
@@ -113,7 +113,7 @@ class Engine(abc.ABC):
             lines.append(line)
             progress.output(line)
 
-        if process.stream([self.program, direction, str(reference)], note):
+        if process.stream([self.program, direction, *self._transfer_flags(reference), str(reference)], note):
             output = "\n".join(lines[-5:])
             limited = "toomanyrequests" in output or "429 " in output
             wait = (
@@ -122,6 +122,13 @@ class Engine(abc.ABC):
             raise ServiceError(
                 f"cannot {direction} {reference}:\n{output}", f"{wait} `{self.name} login {reference.registry}`."
             )
+
+    def _transfer_flags(self, reference: Reference) -> list[str]:
+        return []
+
+    def layer_sizes(self, image: str) -> list[int]:
+        """Uncompressed."""
+        return [int(size) for size in self.call("history", "--human=false", "--format={{.Size}}", image).split()]
 
     def tag(self, image: str, name: str) -> None:
         self.call("tag", image, name)

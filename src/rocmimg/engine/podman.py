@@ -14,8 +14,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rocmimg import process
+from rocmimg.config import allows_plain_http
 from rocmimg.engine.common import BuildRequest, Engine
 from rocmimg.errors import InputError, ServiceError
+from rocmimg.reference import Reference
 
 
 class Podman(Engine):
@@ -43,6 +45,9 @@ class Podman(Engine):
     def stage_started(self, line: str) -> str | None:
         match = re.search(r"STEP 1/(\d+): FROM \S+ AS ([\w.-]+)", line)
         return match[2] if match else None
+
+    def _transfer_flags(self, reference: Reference) -> list[str]:
+        return ["--tls-verify=false"] if allows_plain_http(reference.registry) else []
 
     def untag(self, name: str) -> None:
         self.call("untag", name, name)

@@ -12,7 +12,7 @@ KFD = "/dev/kfd"
 
 
 def require_gpus(host: Host, choice: str | None = None, count: int = 1) -> None:
-    found = len(host.visible(choice)) if host.gpus and host.path(KFD).exists() else 0
+    found = len(host.visible(choice)) if host.gpus and host.path(KFD).exists() and choice != "none" else 0
     if found < count:
         raise InputError(
             f"{count} AMD GPU(s) are needed, and {found} can be used here", "Run `rocmimg doctor` on a GPU node."

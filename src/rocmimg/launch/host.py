@@ -63,11 +63,14 @@ class Host:
                 gpus = _select(gpus, name, mask)
         return gpus
 
-    def arch(self) -> str | None:
+    def arch(self, choice: str | None = None) -> str | None:
         """None without a GPU."""
-        archs = sorted({gpu.arch for gpu in self.visible()}) if self.gpus else []
+        archs = sorted({gpu.arch for gpu in self.visible(choice)}) if self.gpus else []
         if len(archs) > 1:
-            raise InputError(f"this machine has GPUs of several archs: {', '.join(archs)}", "Pass --arch.")
+            raise InputError(
+                f"this machine has GPUs of several archs: {', '.join(archs)}",
+                "Pass --arch, or choose GPUs of one arch with --gpus.",
+            )
         return archs[0] if archs else None
 
     def groups(self, devices: Sequence[str]) -> list[int]:

@@ -54,7 +54,7 @@ class Explainer:
     def _requirements(self, name: str, version: str | None = None) -> list[Requirement]:
         """Of the installed release, or of another. Those behind an extra are included."""
         if version or name in self.added:
-            lines = self.workshop.metadata(self.workshop.release(name, version or self.added[name].version)).requires
+            lines = self.workshop.requirements_of(name, version or self.added[name].version)
         else:
             lines = self.final.get(name, ("", []))[1]
         return [need for need in parse_all(lines) if applies(need, self.inventory.markers, stubs.extras_in(lines))]

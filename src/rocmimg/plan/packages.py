@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
 
 from rocmimg import __version__, storage
 from rocmimg.environments import Environment
 from rocmimg.errors import BuildError, InputError, RefusedError
+from rocmimg.network import HostSettings, RemoteFile
 from rocmimg.plan.lock import Resolution
 from rocmimg.plan.manifest import Manifest, Metadata
 from rocmimg.plan.resolver import Resolver, additions, refuse_unwanted, unwanted_names
@@ -23,7 +27,6 @@ from rocmimg.policy import load_policy
 from rocmimg.probe.backend import wheel_metadata
 from rocmimg.probe.fingerprints import sha256
 from rocmimg.probe.requirements import applies
-from rocmimg.recipe import git
 from rocmimg.recipe.model import Recipe, Source
 from rocmimg.recipe.sources import Fetcher, unpacked
 from rocmimg.recipe.tree import Tree
@@ -91,7 +94,7 @@ def _read_facts(tree: Tree, subdirectory: str) -> dict[str, Any]:
             Metadata(name, version, lines, manifest.get(str, "project", "requires-python"), list(manifest.extras))
         )
     if _ASK_GIT_FOR_A_VERSION.intersection(map(name_of, manifest.build_requires)):
-        guess = version or tree.version_hint or (git.described_version(tree.root) if tree.live else None)
+        guess = version or tree.describe()
         env["SETUPTOOLS_SCM_PRETEND_VERSION"] = guess or "0+unknown"
     return {
         "name": name or "",
@@ -101,6 +104,11 @@ def _read_facts(tree: Tree, subdirectory: str) -> dict[str, Any]:
         "build_requires": list(map(str, manifest.build_requires)),
         "env": env,
     }
+
+
+def remote_requirements(url: str, settings: HostSettings) -> list[str]:
+    with io.BufferedReader(RemoteFile(url, settings), 256 << 10) as wheel:
+        return Metadata.parse(wheel_metadata(wheel)).requires
 
 
 def build_env(recipe: Recipe, arch: str | None) -> dict[str, str]:
@@ -145,6 +153,18 @@ class Workshop:
         """One release from the index: a wheel if there is one."""
         file = self.fetcher.file(digest, lambda: self._locate(f"{name}=={version}", None, digest, prefer_wheel=True))
         return replace(open_package(file), name=name, version=version)
+
+    def requirements_of(self, name: str, version: str) -> list[str]:
+        """Of a release on the index. A wheel may be hundreds of megabytes, so only its metadata is fetched."""
+        url, digest = self._locate(f"{name}=={version}", None, None, prefer_wheel=True)
+
+        def read() -> list[str]:
+            if urlsplit(url).path.endswith(".whl"):
+                with contextlib.suppress(OSError, zipfile.BadZipFile):  # then it is fetched whole
+                    return remote_requirements(url, self.fetcher.settings)
+            return self.metadata(self.release(name, version, digest)).requires
+
+        return list(storage.cached_json("requirements", storage.digest(digest or url, self.environment.key), read))
 
     def metadata(self, package: Package, key: str | None = None) -> Metadata:
         """`key` puts the build requirements that this needed into the lock."""

@@ -37,8 +37,7 @@ class Job:
         self.inventory = self.resolver.uv.inventory
         self.fixed = {name: version for name, (version, _) in (self.rules.provided or {}).items()}
         self.supplied = [*self.components, *(metadata for _, metadata in self.wants.direct.values())]
-        previous = self.resolver.previous.resolution.packages if self.resolver.previous else []
-        self.previous = {package.name: package.version for package in previous}
+        self.previous = {package.name: package.version for package in self.resolver.preferred.packages}
         self.known: dict[tuple[str, str], Metadata] = {}
 
     def run(self) -> Resolution:
@@ -114,7 +113,7 @@ class Job:
 
     def _without_the_base(self, problem: Problem) -> Mapping[str, Pin] | str:
         """What would be chosen if the protected packages suited everyone, or why that is unknown."""
-        newest = self.resolver.previous.resolution.newest if self.resolver.previous else {}
+        newest = self.resolver.preferred.newest
         roots = [line for line in problem.roots if name_of(Requirement(line)) not in self.fixed]
         free = replace(
             problem,

@@ -27,12 +27,18 @@ class Resolver:
     previous: Lock | None = None
     #: Refuse rather than resolve anything afresh.
     frozen: bool = False
+    #: Where the problem has changed, still prefer the previous versions.
+    keep_versions: bool = True
     #: Whether anything was resolved rather than reused.
     asked_index: bool = False
     _answers: dict[str, Resolution] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._answers = {answer.inputs: answer for answer in (self.previous.resolutions if self.previous else ())}
+
+    @property
+    def preferred(self) -> Resolution:
+        return self.previous.resolution if self.previous and self.keep_versions else Resolution(inputs="")
 
     def remembered(self, what: str, problem: Problem, solve: Callable[[], Resolution]) -> Resolution:
         """The lock's answer to this very problem, or else a new one."""

@@ -8,7 +8,7 @@ import sys
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 # A fresh interpreter: backends change directory, patch distutils and import from the project.
 CALL_HOOK = """
@@ -43,7 +43,7 @@ def built_metadata(output: Path) -> str:
     return wheel_metadata(next(output.glob("*.whl")))
 
 
-def wheel_metadata(wheel: Path) -> str:
+def wheel_metadata(wheel: Path | IO[bytes]) -> str:
     with zipfile.ZipFile(wheel) as archive:
         name = next(
             name for name in archive.namelist() if name.count("/") == 1 and name.endswith(".dist-info/METADATA")

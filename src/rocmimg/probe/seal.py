@@ -41,8 +41,7 @@ def _uv_file(config_folders: list[str]) -> str:
     candidates: list[str] = [*(f"{folder}/uv/uv.toml" for folder in config_folders), "/etc/uv/uv.toml"]
     default = candidates[0] if os.environ.get("XDG_CONFIG_DIRS") else candidates[-1]
     existing = [path for path in candidates if os.path.isfile(path)]
-    first: str = existing[0] if existing else default
-    chosen = Path(first)
+    chosen = Path(existing[0] if existing else default)
     nearest = next(path for path in (chosen, *chosen.parents) if path.exists())
     if os.access(nearest, os.W_OK):
         return str(chosen)
@@ -63,7 +62,7 @@ def write_files(files: Mapping[str, str]) -> None:
 
 def apply_guard(files: Mapping[str, str]) -> None:
     """Write the files, first noting what they held so that even a half-finished guard can be undone."""
-    folders = {str(folder) for name in (*files, UNDO) for folder in Path(name).parents if not folder.exists()}
+    folders = {str(folder) for name in (*files, str(UNDO)) for folder in Path(name).parents if not folder.exists()}
     notes = {"files": {name: [_read(name), text] for name, text in files.items()}, "folders": sorted(folders)}
     write_files({str(UNDO): json.dumps(notes)})
     write_files(files)

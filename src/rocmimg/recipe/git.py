@@ -75,8 +75,18 @@ def head(folder: Path) -> str | None:
     )
 
 
-def described_version(folder: Path) -> str | None:
+def described_version(folder: Path, rev: str = "HEAD") -> str | None:
     """A version from the nearest tag."""
-    text = _git(folder, "describe", "--tags", "--long").stdout if shutil.which("git") else ""
-    match = re.fullmatch(r"v?(\d+(?:\.\d+)*)-(\d+)-(g\w+)", text.strip())
-    return (match[1] if match[2] == "0" else f"{match[1]}.post{match[2]}+{match[3]}") if match else None
+    tags = ["--tags", "--long", "--match=v[0-9]*", "--match=[0-9]*"]
+    text = _git(folder, "describe", *tags, rev).stdout if shutil.which("git") else ""
+    match = re.fullmatch(r"v?(\d+(?:\.\d+)*(?:(?:a|b|rc)\d+)?(?:\.post\d+)?)-(\d+)-(g\w{7})\w*", text.strip())
+    # The distance goes in the local part, so that pins on the tagged release still match.
+    return (match[1] if match[2] == "0" else f"{match[1]}+{match[2]}.{match[3]}") if match else None
+
+
+def version_of_commit(url: str, commit: str) -> str:
+    with storage.scratch() as folder:
+        _must(_git(folder, "init", "--quiet"), url)
+        _must(_git(folder, "remote", "add", "origin", url), url)
+        _must(_git(folder, "fetch", "--quiet", "--tags", "--filter=tree:0", "origin", commit), url)
+        return described_version(folder, commit) or f"0+g{commit[:7]}"

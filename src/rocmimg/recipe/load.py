@@ -40,6 +40,8 @@ class Target:
     label: str
     #: Where its locks are kept.
     home: Path
+    #: What the user typed.
+    argument: str
 
     @property
     def name(self) -> str:
@@ -72,7 +74,7 @@ def load_target(target: str) -> Target:
     """A built-in stack's name wins over a folder of that name; write ./name for the folder."""
     builtin, path = builtin_recipes(), Path(target).absolute()
     if target in builtin:
-        return Target(_read_chain(builtin[target], ()), target, Path.cwd())
+        return Target(_read_chain(builtin[target], ()), target, Path.cwd(), target)
     if not path.exists():
         hint = f"Name a recipe file, a project folder, or one of: {', '.join(builtin)}."
         raise InputError(f"there is no stack, file or folder {target!r}.{nearest(target, builtin)}", hint)
@@ -83,8 +85,8 @@ def load_target(target: str) -> Target:
     table = _read_chain(file, ()) if file.exists() else {}
     table.setdefault("source", {"path": str(home)})
     if not table.get("name"):
-        table["name"] = _project_name(Path(table["source"].get("path") or home))
-    return Target(table, str(file) if file.exists() else str(home), home)
+        table["name"] = project_name(Path(table["source"].get("path") or home))
+    return Target(table, str(file) if file.exists() else str(home), home, target)
 
 
 def source_from_flag(text: str) -> dict[str, str]:
@@ -103,7 +105,7 @@ def source_from_flag(text: str) -> dict[str, str]:
     raise InputError(f"--source {text!r} does not exist", hint)
 
 
-def _project_name(folder: Path) -> str:
+def project_name(folder: Path) -> str:
     manifest = folder / "pyproject.toml"
     project = read_toml(manifest).get("project") if manifest.is_file() else None
     name = project.get("name") if isinstance(project, dict) else None

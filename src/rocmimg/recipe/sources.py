@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,7 +46,7 @@ class Fetcher:
         path = Path(str(source.path))
         if not path.exists():
             raise InputError(f"the source {path} does not exist", "Correct `path`, which is relative to the recipe.")
-        return Tree(path, str(path), live=True) if path.is_dir() else path
+        return Tree(path, str(path), live=True, describe=lambda: git.described_version(path)) if path.is_dir() else path
 
     def commit(self, url: str, rev: str) -> str:
         key = f"{without_credentials(url)}@{rev}"
@@ -90,12 +89,15 @@ class Fetcher:
             git.check_out(url, commit, submodules, folder)
 
         root = storage.cached_folder("git", f"{commit}{'-submodules' * submodules}", fill)
-        tag = re.fullmatch(r"v?(\d+(\.\d+)+(\.post\d+|rc\d+)?)", rev)
-        return Tree(root, shown, commit, version_hint=tag[1] if tag else f"0+g{commit[:9]}")
+
+        def describe() -> str | None:
+            return str(storage.cached_json("versions", commit, lambda: git.version_of_commit(url, commit)))
+
+        return Tree(root, shown, commit, describe=describe)
 
 
 def _intact(digest: str | None) -> Path | None:
-    files = sorted((storage.cache_root() / "downloads" / digest).glob("*")) if digest else []
+    files = sorted((storage.cache_dir("downloads") / digest).glob("*")) if digest else []
     return next((file for file in files if sha256(str(file)) == digest), None)
 
 

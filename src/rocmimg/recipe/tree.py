@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -34,8 +34,8 @@ class Tree:
     #: A user's working folder, which has ignored files; a fetched tree has none.
     live: bool = False
     exclude: Sequence[str] = ()
-    #: For build systems that would ask git, which is not in the image.
-    version_hint: str | None = None
+    #: Gives a version from git's tags, for build systems that would ask git, which is not in the image.
+    describe: Callable[[], str | None] = lambda: None
 
     @cached_property
     def files(self) -> list[str]:

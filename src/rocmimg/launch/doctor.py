@@ -1,0 +1,108 @@
+"""Examines a machine for building and for running."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocmimg.engine import BuildRequest, find_engine
+from rocmimg.errors import RocmimgError
+from rocmimg.launch.devices import KFD
+from rocmimg.launch.host import HIP_MASK, ROCR_MASK, Host
+from rocmimg.probe.checks.model import FAILED, NOT_CHECKED, PASSED, WARNING
+
+# A serving base with a project on top takes about 75 GB.
+COMFORTABLE_BYTES = 100e9
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    id: str
+    status: str
+    detail: str
+    fix: str = ""
+
+
+def examine_engine(name: str | None) -> Iterator[Diagnosis]:
+    stage = "engine"
+    try:
+        engine = find_engine(name)
+        folder = engine.storage_folder()
+        yield Diagnosis("engine", PASSED, f"{engine.name} {engine.version}")
+        if folder is None:
+            yield Diagnosis("disk", NOT_CHECKED, "the engine keeps its images on another machine")
+        elif (free := shutil.disk_usage(folder).free) < COMFORTABLE_BYTES:
+            fix = f"A ROCm image takes 40 to 75 GB: run `{engine.name} system prune`, or move its storage."
+            yield Diagnosis("disk", WARNING, f"{free / 1e9:.0f} GB free in {folder}", fix)
+        else:
+            yield Diagnosis("disk", PASSED, f"{free / 1e9:.0f} GB free in {folder}")
+        stage = "buildkit"
+        yield Diagnosis(stage, PASSED, f"builds with `{' '.join(engine.build_command(BuildRequest(Path()))[:3])}`")
+    except RocmimgError as error:
+        yield Diagnosis(stage, FAILED, str(error), error.hint)
+
+
+def examine_gpus(host: Host) -> Iterator[Diagnosis]:
+    if not host.path(KFD).exists():
+        fix = "Building needs no GPU. To run here, load the amdgpu driver, or pass /dev/kfd into this container."
+        yield Diagnosis("kfd", FAILED if host.gpus else WARNING, f"there is no {KFD}", fix)
+        return
+    yield Diagnosis("kfd", PASSED, f"{KFD} is there")
+    if not host.gpus:
+        yield Diagnosis(
+            "gpus", FAILED, "the driver shows no GPU", "Ask the scheduler for one, or look at `dmesg | grep amdgpu`."
+        )
+        return
+    counts = ", ".join(f"{count} x {arch}" for arch, count in Counter(gpu.arch for gpu in host.gpus).items())
+    if missing := [gpu.device for gpu in host.gpus if not host.path(gpu.device).exists()]:
+        yield Diagnosis(
+            "gpus", WARNING, f"{counts}, but there is no {missing[0]}", "Pass /dev/dri into this container."
+        )
+    else:
+        yield Diagnosis("gpus", PASSED, counts)
+    yield _access(host)
+    yield _visibility(host)
+
+
+def _access(host: Host) -> Diagnosis:
+    mine = {os.getegid(), *os.getgroups()}
+    statuses = [
+        host.path(path).stat() for path in (KFD, *(gpu.device for gpu in host.gpus)) if host.path(path).exists()
+    ]
+    if lacking := sorted(
+        {s.st_gid for s in statuses if os.geteuid() and s.st_mode & 0o6 != 0o6 and s.st_gid not in mine}
+    ):
+        groups = ",".join(map(str, lacking))
+        fix = f"Rootless engines and Apptainer need it: run `sudo usermod -aG {groups} $USER`, and log in again."
+        return Diagnosis("groups", WARNING, f"you are not in the devices' group {groups}", fix)
+    return Diagnosis("groups", PASSED, "you may open the devices")
+
+
+def _visibility(host: Host) -> Diagnosis:
+    try:
+        visible = host.visible()
+    except RocmimgError as error:
+        return Diagnosis("visibility", FAILED, str(error), error.hint)
+    detail = f"{len(visible)} of {len(host.gpus)} GPUs are visible"
+    if not visible:
+        return Diagnosis("visibility", FAILED, detail, f"Unset the empty {ROCR_MASK} or {HIP_MASK}.")
+    if "HSA_OVERRIDE_GFX_VERSION" in host.env:
+        return Diagnosis(
+            "visibility",
+            WARNING,
+            "HSA_OVERRIDE_GFX_VERSION disguises the arch",
+            "Unset it, and use the arch's own image.",
+        )
+    if len({gpu.arch for gpu in visible}) > 1:
+        return Diagnosis(
+            "visibility", WARNING, f"{detail}, of several archs", f"Narrow them with {HIP_MASK} or `run --gpus`."
+        )
+    if ROCR_MASK in host.env and HIP_MASK not in host.env:
+        within = ",".join(map(str, range(len(visible))))
+        fix = f"`rocmimg run` sees to this. Elsewhere set {HIP_MASK}={within}; never copy one variable into the other."
+        return Diagnosis("visibility", WARNING, f"{detail}, by {ROCR_MASK} alone, which Ray rejects", fix)
+    return Diagnosis("visibility", PASSED, detail)

@@ -1,0 +1,100 @@
+"""Finds and pulls published images."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from rocmimg import labels
+from rocmimg.engine import Engine
+from rocmimg.errors import InputError, ServiceError
+from rocmimg.progress import Progress
+from rocmimg.reference import Reference
+from rocmimg.registry.client import Client, RemoteImage
+
+# ROCm images unpack to between 2.5 and 4 times their download.
+LEAST_GROWTH, MOST_GROWTH = 2.5, 4
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.1f} GB"
+
+
+def require_room(engine: Engine, image: RemoteImage, name: str, progress: Progress) -> None:
+    folder, size = engine.storage_folder(), sum(image.layer_sizes)
+    if folder is None:
+        return
+    free = shutil.disk_usage(folder).free
+    needed = f"{gigabytes(size * LEAST_GROWTH)} to {gigabytes(size * MOST_GROWTH)}"
+    message = f"{name} takes {needed}, and {folder} has {gigabytes(free)} free"
+    if free < size * LEAST_GROWTH:
+        raise ServiceError(
+            message, f"Free some space. If most of its layers are here already, run `{engine.name} pull` yourself."
+        )
+    if free < size * MOST_GROWTH:
+        progress.warn(message)
+
+
+def pull_checked(engine: Engine, reference: Reference, progress: Progress) -> None:
+    """Pull, after seeing that it fits."""
+    try:
+        remote = Client(reference.registry).image(reference)
+    except ServiceError as error:  # the engine may have a mirror or a proxy that we lack
+        progress.warn(f"the size of {reference} is unknown, so free disk is not checked: {error}")
+    else:
+        if remote:
+            require_room(engine, remote, str(reference), progress)
+    engine.transfer("pull", reference, progress)
+
+
+def find_published(reference: Reference) -> RemoteImage:
+    client = Client(reference.registry)
+    if image := client.image(reference):
+        return image
+    others = [tag for tag in client.tags(reference) if "-" not in tag]
+    has = f" It has {', '.join(others)}." if others else ""
+    name = reference.repository.rpartition("/")[2]
+    raise InputError(f"{reference} is not published.{has}", f"Build it with `rocmimg build {name} --arch ARCH`.")
+
+
+def pull_published(engine: Engine, reference: Reference, progress: Progress) -> Reference:
+    """By digest, so that the image is the one that was looked up even if the tag moves meanwhile."""
+    remote = find_published(reference)
+    exact = reference.at(remote.digest)
+    if (image := engine.inspect(str(exact))) is None:
+        require_room(engine, remote, str(reference), progress)
+        engine.transfer("pull", exact, progress)
+        image = engine.require(str(exact))
+    if reference.tag:
+        engine.tag(image.id, str(replace(reference, digest=None)))
+    return exact
+
+
+def list_published(repository: Reference) -> list[dict[str, Any]]:
+    client = Client(repository.registry)
+    tags = client.tags(repository)
+    with ThreadPoolExecutor(4) as pool:
+        images = list(pool.map(lambda tag: client.image(replace(repository, tag=tag)), tags))
+    return [
+        {
+            "tag": tag,
+            "digest": image.digest,
+            "arch": image.labels.get(labels.ARCH),
+            "size": sum(image.layer_sizes),
+            "created": image.created,
+            "versions": _versions(image),
+            "not_checked": list(filter(None, image.labels.get(labels.NOT_CHECKED, "").split(","))),
+        }
+        for tag, image in zip(tags, images, strict=True)
+        if image
+    ]
+
+
+def _versions(image: RemoteImage) -> dict[str, str]:
+    try:
+        return dict(json.loads(image.labels.get(labels.VERSIONS, "{}")))
+    except (ValueError, TypeError):  # someone else's image in the same repository
+        return {}

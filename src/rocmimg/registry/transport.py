@@ -1,0 +1,132 @@
+"""Authenticated requests to one registry."""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+import requests
+
+from rocmimg import secrets
+from rocmimg.config import allows_plain_http
+from rocmimg.errors import ServiceError
+from rocmimg.network import TIMEOUT_SECONDS, HostSettings, http_session
+from rocmimg.reference import DOCKER_HUB
+from rocmimg.registry.credentials import Credentials, stored_credentials
+
+
+class RateLimitError(ServiceError):
+    pass
+
+
+def _as_it_is(request: requests.PreparedRequest) -> requests.PreparedRequest:
+    """Given as `auth`, so that requests does not put .netrc's credentials in place of our header."""
+    return request
+
+
+class Transport:
+    def __init__(self, registry: str) -> None:
+        self.registry, self.session = registry, http_session(HostSettings.discover())
+        host = f"registry-1.{DOCKER_HUB}" if registry == DOCKER_HUB else registry
+        self.root = f"{'http' if allows_plain_http(registry) else 'https'}://{host}"
+        self._authorization: str | None = None
+
+        def on_redirect(prepared_request: requests.PreparedRequest, response: requests.Response) -> None:
+            if urlsplit(str(prepared_request.url))[:2] != urlsplit(response.url)[:2]:
+                prepared_request.headers.pop("Authorization", None)
+
+        self.session.rebuild_auth = on_redirect  # type: ignore[method-assign]
+
+    @cached_property
+    def credentials(self) -> Credentials | None:
+        return stored_credentials(self.registry)
+
+    def request(
+        self, method: str, path: str, headers: Mapping[str, str] | None = None, data: bytes | None = None
+    ) -> requests.Response | None:
+        """None means that it is not there. Every other failure raises."""
+
+        def send() -> requests.Response:
+            url = urljoin(self.root, path)
+            ours = self._authorization and urlsplit(url)[:2] == urlsplit(self.root)[:2]
+            return self._send(
+                method,
+                url,
+                {**(headers or {}), **({"Authorization": str(self._authorization)} if ours else {})},
+                data=data,
+            )
+
+        response = send()
+        if response.status_code == 400 and self.root.startswith("http:"):  # it does speak TLS
+            self.root = self.root.replace("http:", "https:", 1)
+            response = send()
+        # Once only: an expired token gets a new one, but a second refusal means no access.
+        if response.status_code == 401 and urlsplit(response.url)[:2] == urlsplit(self.root)[:2]:
+            self._authorization = self._answer(response.headers.get("WWW-Authenticate", ""))
+            response = send()
+        return None if response.status_code == 404 else self._checked(response)
+
+    def _send(self, method: str, url: str, headers: Mapping[str, str], **options: Any) -> requests.Response:
+        try:
+            return self.session.request(
+                method, url, headers=headers, auth=_as_it_is, timeout=TIMEOUT_SECONDS, **options
+            )
+        except requests.RequestException as error:
+            reason = re.sub(r"\?[^\s)]*", "", str(error))  # a redirect's query is a signed address
+            raise ServiceError(
+                f"cannot reach {urlsplit(url).netloc}: {reason}", "Check the name, the network and SSL_CERT_FILE."
+            ) from error
+
+    def _checked(self, response: requests.Response) -> requests.Response:
+        if response.ok:
+            return response
+        body = secrets.redact(" ".join(response.text.split()))[:300]
+        said = f"{self.registry} answered {response.status_code} {body}".strip()
+        login = f"`docker login {self.registry}`"
+        if response.status_code == 429:
+            wait = f"{seconds} s" if (seconds := response.headers.get("Retry-After", "")).isdigit() else "a while"
+            hint = f"Wait {wait} and try again" + (
+                ", or use a mirror." if self.credentials else f", or raise the limit with {login}."
+            )
+            raise RateLimitError(
+                f"the registry is limiting requests; this does not mean that the image is missing ({said})", hint
+            )
+        if response.status_code in (401, 403):
+            raise ServiceError(
+                f"access is refused, or there is no such repository ({said})", f"Check the name, and run {login}."
+            )
+        raise ServiceError(said, "Try again later.")
+
+    def _answer(self, challenge: str) -> str | None:
+        """The Authorization header that a challenge asks for."""
+        basic = None
+        if self.credentials:
+            pair = f"{self.credentials.user}:{self.credentials.password}"
+            basic = f"Basic {base64.b64encode(pair.encode()).decode()}"
+            secrets.hide(basic[6:])
+        # A scope holds commas, inside its quotes.
+        fields = {
+            key.lower(): quoted or bare for key, quoted, bare in re.findall(r'(\w+)=(?:"([^"]*)"|([^,\s]+))', challenge)
+        }
+        if not challenge.lower().startswith("bearer") or "realm" not in fields:
+            return basic
+        realm = fields["realm"]
+        if not realm.startswith("https:") and not allows_plain_http(self.registry):
+            raise ServiceError(f"{self.registry} asks for a login at {realm}, without TLS", "Tell its administrator.")
+        query = {"service": fields.get("service"), "scope": fields.get("scope", "").split()}
+        if self.credentials and self.credentials.is_identity_token:
+            form = {"grant_type": "refresh_token", "refresh_token": self.credentials.password, "client_id": "rocmimg"}
+            response = self._send("POST", realm, {}, data=query | form, allow_redirects=False)
+        else:
+            response = self._send("GET", realm, {"Authorization": basic} if basic else {}, params=query)
+        try:
+            body = self._checked(response).json()
+            token = str(body.get("token") or body["access_token"])
+        except (ValueError, KeyError, AttributeError) as error:
+            raise ServiceError(f"the token service of {self.registry} gave no token", "Try again later.") from error
+        secrets.hide(token)
+        return f"Bearer {token}"

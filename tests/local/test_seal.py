@@ -1,0 +1,223 @@
+"""The seal's matrix: real pip and uv in a guarded environment, against an index of tiny "CUDA" wheels."""
+
+import json
+import os
+import shlex
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from uv import find_uv_bin
+
+from tests.support.binaries import bundle, elf
+from tests.support.containers import execute, only, rocmimg
+from tests.support.packages import project_files, wheel, write_files
+
+UV = find_uv_bin()
+ROCM = {
+    "torch": ("2.13.0+rocm7.2", ["triton-rocm==3.7.1"], "torch"),
+    "triton-rocm": ("3.7.1", [], "triton"),
+    "torchvision": ("0.28.0+rocm7.2", ["torch"], "torchvision"),
+    "flash-attn": ("2.8.3", ["torch"], "flash_attn"),
+}
+BUILDS = "import torch, triton, torchvision, flash_attn as f; print({m.BUILD for m in (torch, triton, torchvision, f)})"
+
+
+class Environment:
+    def __init__(self, folder, index):
+        self.folder, self.venv = folder, folder / "venv"
+        hidden = ("PIP_", "UV_", "PYTHON", "XDG_CONFIG")
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)} | {
+            "PATH": f"{self.venv}/bin:{Path(UV).parent}:{os.environ['PATH']}",
+            "VIRTUAL_ENV": str(self.venv),
+            "XDG_CONFIG_DIRS": str(folder / "etc"),
+            "XDG_CONFIG_HOME": str(folder / "home"),
+            "UV_DEFAULT_INDEX": index.url,
+            "UV_CACHE_DIR": str(folder / "uv-cache"),
+            "UV_LINK_MODE": "copy",
+            "PIP_INDEX_URL": index.url,
+            "PIP_EXTRA_INDEX_URL": index.url,
+            "PIP_NO_CACHE_DIR": "1",
+            "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+        }
+        self.run(f"uv venv --python {sys.executable} {self.venv}")
+        for name, (version, requires, module) in ROCM.items():
+            files = {f"{module}/__init__.py": "BUILD = 'rocm'\n"}
+            if name == "torch":
+                files["torch/version.py"] = "hip = '7.2'\n"
+                files["torch/lib/libtorch_hip.so"] = elf({".hip_fatbin": bundle("gfx942")})
+            write_files(folder / "base", dict([wheel(name, version, requires, files)]))
+        self.run(f"uv pip install --no-index --find-links base {' '.join(ROCM)}")
+        self.site = next(self.venv.glob("lib/*/site-packages"))
+        for path in Path(sysconfig.get_path("purelib")).glob("pip*"):
+            (self.site / path.name).symlink_to(path)
+
+    def run(self, command, status=0, cwd=".", **variables):
+        words = shlex.split(command)
+        words[:1] = ["python", "-m", "pip"] if words[0] == "pip" else words[:1]
+        return execute(*words, env=self.env | variables, cwd=self.folder / cwd, status=status)
+
+    def rocmimg(self, *arguments, **options):
+        return rocmimg(*arguments, env=self.env, cwd=self.folder / "mine", **options)
+
+    @property
+    def is_intact(self):
+        return self.run(f'python -c "{BUILDS}"', status=None).out == "{'rocm'}\n"
+
+    def files(self):
+        paths = [*self.venv.rglob("*"), *self.folder.glob("etc/**/*")]
+        return {path: path.is_file() and path.read_bytes() for path in paths if "__pycache__" not in path.parts}
+
+
+@pytest.fixture
+def unsealed(tmp_path, index):
+    cuda = {"torch": ["2.12.0", "2.13.0", "2.16.0"], "triton": ["3.7.1", "3.9.0"], "torchvision": ["0.29.0"]}
+    cuda |= {"torchaudio": ["2.11.0"], "vllm": ["0.35.0"], "flash-attn": ["2.8.3", "2.9.0"]}
+    for name, versions in cuda.items():
+        for version in versions:
+            files = {f"{name.replace('-', '_')}/__init__.py": "BUILD = 'cuda'\n"}
+            index.wheel(name, version, {"torch": ["triton"], "triton": []}.get(name, ["torch"]), files=files)
+    index.wheel("liger-kernel", "1.0", ["torch", "triton>=2.3"])
+    index.wheel("exact", "1.0", ["triton==3.7.1"])
+    index.wheel("plain", "1.0")
+    index.sdist("compiled", build_requires=["torch"], on_build="import torch; assert torch.BUILD == 'rocm'")
+    write_files(tmp_path, {"torch-2.16.0-py3-none-any.whl": index.files["torch-2.16.0-py3-none-any.whl"][1]})
+    dev = {"optional-dependencies": {"dev": ["liger-kernel"]}}
+    write_files(
+        tmp_path / "mine", project_files("mine", ["torch==2.13.0", 'liger-kernel; extra == "dev"'], project=dev)
+    )
+    write_files(tmp_path / "other", project_files("other", ["torch==2.12.0"]))
+    return Environment(tmp_path, index)
+
+
+@pytest.fixture
+def sealed(unsealed):
+    unsealed.rocmimg("guard")
+    return unsealed
+
+
+OK, REFUSED = True, False
+MATRIX = {
+    "liger-kernel": OK,
+    "exact": OK,
+    "torchvision torch==2.13.0": OK,
+    "torchaudio": REFUSED,
+    "vllm": REFUSED,
+    "torch==2.12.0": REFUSED,
+    "-U torch liger-kernel flash-attn": OK,
+    "--force-reinstall liger-kernel": REFUSED,
+    "--no-deps triton": OK,
+    "--force-reinstall --no-deps triton==3.7.1": REFUSED,
+    "--force-reinstall --no-deps flash-attn==2.8.3": REFUSED,
+    "--no-deps ./torch-2.16.0-py3-none-any.whl": REFUSED,
+    "-e ./mine": OK,
+    "-e ./other": REFUSED,
+    "compiled": REFUSED,
+}
+
+
+@pytest.mark.parametrize("tool", ["pip", "uv pip"])
+@pytest.mark.parametrize(("arguments", "succeeds"), MATRIX.items())
+def test_install(sealed, tool, arguments, succeeds):
+    ran = sealed.run(f"{tool} install {arguments}", status=None)
+    assert (ran.status == 0, sealed.is_intact) == (succeeds, True), ran
+
+
+@pytest.mark.parametrize("tool", ["pip", "uv pip"])
+def test_without_the_seal_triton_is_overwritten(unsealed, tool):
+    unsealed.run(f"{tool} install liger-kernel")
+    assert not unsealed.is_intact
+
+
+@pytest.mark.parametrize("tool", ["pip", "uv pip"])
+def test_sdist_builds_against_the_images_torch_without_isolation(sealed, tool):
+    sealed.run(f"{tool} install tiny-backend")
+    sealed.run(f"{tool} install --no-build-isolation compiled")
+    sealed.run(f"{tool} check")
+    assert sealed.is_intact
+
+
+def test_ignore_installed_and_uninstalling_the_alias(sealed):
+    assert sealed.run("pip install --ignore-installed liger-kernel", status=None).status
+    sealed.run("pip uninstall -y triton")
+    assert sealed.run("pip install liger-kernel", status=None).status
+    assert sealed.is_intact
+
+
+@pytest.mark.parametrize(
+    "command", ["uv run python -V", "uv sync", "uv sync --active --inexact", "uv sync --frozen --active"]
+)
+def test_uv_project_with_a_cuda_lock_is_refused(unsealed, command):
+    unsealed.run("uv lock", cwd="other")
+    unsealed.rocmimg("guard")
+    assert unsealed.run(command, cwd="other", status=None).status
+    assert unsealed.run(command, cwd="other", status=None, UV_PROJECT_ENVIRONMENT=str(unsealed.venv)).status
+    assert unsealed.is_intact
+    assert not list(unsealed.folder.glob("other/.venv/lib/*/site-packages/torch"))
+    assert unsealed.run(f'uv run --active --no-sync python -c "{BUILDS}"', cwd="other").out == "{'rocm'}\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "variables"),
+    [
+        ("pip install -U torch", {"PIP_CONSTRAINT": "/dev/null", "PIP_NO_BINARY": ":none:"}),
+        ("uv pip install --no-config -U torch", {}),
+    ],
+)
+def test_documented_ways_to_opt_out_and_check_sees_the_result(sealed, command, variables):
+    sealed.run(command, **variables)
+    assert not sealed.is_intact
+    sealed.rocmimg("guard")  # must not bless what has happened since
+    detail = sealed.rocmimg("check", "--json", *only("protected-files"), status=1).checks["protected-files"]["detail"]
+    assert "torch 2.13.0+rocm7.2 was replaced by 2.16.0" in detail
+
+
+def test_ci_job_guards_installs_and_checks(sealed, tmp_path):
+    sealed.run("pip install -e .[dev]", cwd="mine")
+    ids = ["protected-files", "ownership", "cuda-packages", "gfx-code", "requirements", "seal", "imports"]
+    files = ["--junit", tmp_path / "junit.xml", "--summary", tmp_path / "summary.md"]
+    checks = sealed.rocmimg("check", "--arch=gfx942", "--import=mine", "--json", *only(*ids), *files).checks
+    assert {checks[name]["status"] for name in ids} == {"passed"}
+    assert 'failures="0"' in (tmp_path / "junit.xml").read_text()
+    assert "| protected-files | passed |" in (tmp_path / "summary.md").read_text()
+
+
+def test_existing_settings_are_merged_and_undo_restores_them(unsealed):
+    write_files(
+        unsealed.folder,
+        {
+            "pins.txt": "plain==1.0  # theirs\n",
+            "etc/uv/uv.toml": "# theirs\n[pip]\nstrict = false\n",
+            "venv/pip.conf": "[global]\ntimeout = 77\n",
+        },
+    )
+    unsealed.env["PIP_CONSTRAINT"] = str(unsealed.folder / "pins.txt")
+    before = unsealed.files()
+    unsealed.rocmimg("guard")
+    assert unsealed.run("pip config get global.timeout").out == "77\n"
+    assert (unsealed.folder / "pins.txt").read_text().startswith("plain==1.0  # theirs\n")
+    for tool in ("pip", "uv pip"):
+        assert unsealed.run(f"{tool} install torchaudio", status=None).status
+    assert json.loads(unsealed.rocmimg("guard", "--undo", "--json").out) == {"changed": True, "kept": []}
+    assert unsealed.files() == before
+    assert (unsealed.folder / "pins.txt").read_text() == "plain==1.0  # theirs\n"
+
+
+def test_undo_keeps_a_file_that_was_edited_since(sealed):
+    with (sealed.venv / "pip.conf").open("a") as file:
+        file.write("timeout = 5\n")
+    (kept,) = sealed.rocmimg("guard", "--undo", "--json").json["kept"]
+    assert Path(kept).read_text().endswith("timeout = 5\n")
+
+
+def test_constraints_come_from_metadata(unsealed):
+    lines = unsealed.rocmimg("constraints").out.splitlines()
+    assert {"torch==2.13.0+rocm7.2", "triton==3.7.1+rocm", "torchaudio==0+cuda.build.blocked"} <= set(lines)
+    (unsealed.folder / "pins.txt").write_text("\n".join(lines))
+    assert unsealed.run("pip install -c pins.txt liger-kernel", status=None).status
+    assert unsealed.is_intact
+
+
+def test_guard_refuses_an_environment_without_rocm():
+    assert "has no torch" in rocmimg("guard", "--python", sys.executable, status=3).err

@@ -1,0 +1,87 @@
+"""The built-in recipes, with what cannot be reached from a test replaced through `extends`."""
+
+import difflib
+from concurrent.futures import ThreadPoolExecutor
+
+import tomlkit
+from packaging.utils import canonicalize_name
+
+from rocmimg import storage
+from rocmimg.inventory import Installed
+from rocmimg.network import HostSettings
+from rocmimg.plan.packages import remote_requirements
+from rocmimg.plan.uv import NoSolutionError, Uv
+from rocmimg.policy import load_policy
+from rocmimg.probe.requirements import parse_all
+from tests.support.packages import project_files
+from tests.support.planning import modelled
+
+#: The index's release of SkyRL's router, in place of a fork's wheel on GitHub.
+ROUTER = "vllm-router==0.1.14"
+#: SkyRL's sdist has its sub-package's code, but not its manifest.
+GYM_MANIFEST = {
+    "build-system": {"requires": ["setuptools"], "build-backend": "setuptools.build_meta"},
+    "project": {
+        "name": "skyrl-gym",
+        "version": "0",
+        "dependencies": ["func_timeout", "omegaconf", "pandas", "requests"],
+    },
+    "tool": {"setuptools": {"packages": {"find": {"include": ["skyrl_gym*"]}}}},
+}
+
+
+def patch_adding(path, text):
+    return "".join(difflib.unified_diff([], text.splitlines(keepends=True), "/dev/null", f"b/{path}"))
+
+
+def extending(folder, stack, **changes):
+    (folder / "rocmimg.toml").write_text(tomlkit.dumps({"extends": stack, **changes}))
+    return folder / "rocmimg.toml"
+
+
+def skyrl_from_its_sdist(folder, **changes):
+    (folder / "gym.patch").write_text(patch_adding("skyrl-gym/pyproject.toml", tomlkit.dumps(GYM_MANIFEST)))
+    changes = {"source": {"pypi": "skyrl==0.3.0"}, "patches": [{"file": "gym.patch"}], "add": [ROUTER]} | changes
+    return extending(folder, "skyrl", **changes)
+
+
+def placeholder(name, version, requires=()):
+    """Stands in for a component's repository."""
+    files = project_files(name, requires, version)
+    table = tomlkit.parse(files["pyproject.toml"])
+    del table["build-system"]
+    return files | {"pyproject.toml": tomlkit.dumps(table)}
+
+
+def inventory_from_lists(files, python, glibc, more=None):
+    """A base made of reported package lists, later ones first. Requirements are those of the index's same release."""
+    versions = {}
+    for file in files:
+        pins = (line.partition("==") for line in file.read_text().splitlines() if "==" in line and line[0] != "#")
+        versions |= {canonicalize_name(name): version for name, _, version in pins}
+    versions = {name: version for name, version in (versions | (more or {})).items() if version}
+    policy, settings = load_policy(), HostSettings.discover()
+    uv = Uv(settings, modelled(python=python, glibc=glibc))
+
+    def requires(name):
+        if policy.base_only(name) and name not in ("vllm", "sglang"):
+            return []
+        pin = f"{name}=={versions[name].partition('+')[0].partition('.dev')[0]}"
+
+        def read():
+            try:
+                wheels = uv.releases([pin])[name].wheels
+            except NoSolutionError:  # built in the image, and never published
+                return []
+            return remote_requirements(wheels[0].url, settings) if wheels else []
+
+        lines = storage.cached_json("modelled", storage.digest(pin, python), read)
+        if not policy.base_only(name):
+            return lines
+        # The index's serving engines are CUDA builds; the ROCm ones ask for no more than the base has.
+        return [str(need) for need in parse_all(lines) if canonicalize_name(need.name) in versions]
+
+    with ThreadPoolExecutor(8) as pool:
+        found = dict(zip(versions, pool.map(requires, versions), strict=True))
+    dists = [Installed(name, versions[name], found[name], rocm=bool(policy.base_only(name))) for name in versions]
+    return modelled(python=python, glibc=glibc, stock=dists)

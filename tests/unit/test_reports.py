@@ -1,0 +1,28 @@
+from xml.etree import ElementTree
+
+from rocmimg.probe.checks.process import run_python
+from rocmimg.report import CheckResult, Report
+from rocmimg.report_formats import junit, markdown
+
+AWKWARD = 'a | b <img src="x"> & `c`\n\x1b[2J'
+STATUSES = ("passed", "failed", "warning", "not-checked")
+REPORT = Report([CheckResult(status, status, AWKWARD) for status in STATUSES], notice="A stand-in")
+
+
+def test_junit_never_passes_what_did_not_run():
+    (suite,) = ElementTree.fromstring(junit({"<image>": REPORT}))
+    assert suite.attrib == {"name": "<image>", "tests": "4", "failures": "1", "skipped": "1"}
+    assert [case[0].tag for case in suite.iter("testcase")] == ["system-out", "failure", "system-out", "skipped"]
+    assert suite.find("testcase/failure").get("message") == AWKWARD.replace("\x1b", "?")
+
+
+def test_markdown_keeps_text_in_its_cell():
+    text = markdown({"image": REPORT})
+    assert r'| failed | **failed** | a \| b \<img src="x"\> \& \`c\` ?\[2J |' in text.splitlines()
+    assert "A stand-in" in text
+
+
+def test_process_that_hangs_aborts_or_exits_early_gives_no_answer():
+    assert run_python(["-c", "import time; time.sleep(600)"], 0.2).trouble == "no answer within 0.2 s"
+    assert run_python(["-c", "import os; os.abort()"], 60).trouble == "killed by SIGABRT"
+    assert run_python(["-c", "raise SystemExit(0)"], 60).answer is None
