@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import ssl
 import subprocess
 import sys
@@ -41,9 +42,9 @@ def execute(*command, status=0, **options):
     return Ran(done.returncode, done.stdout, done.stderr)
 
 
-def rocmimg(*arguments, **options):
-    ran = execute(*ROCMIMG, *arguments, **options)
-    assert "Traceback" not in ran.err.replace("| Traceback", ""), ran.err
+def rocmimg(*arguments, program=ROCMIMG, **options):
+    ran = execute(*program, *arguments, **options)
+    assert "--debug" in arguments or not re.search(r"(?m)^Traceback", ran.err), ran.err
     return ran
 
 
@@ -81,7 +82,7 @@ def new_tag():
 def derive(image, *instructions, files=None, engine="docker"):
     """An image that rocmimg did not build. A RUN can read `files` in /ctx, and reach the index."""
     mounts = "RUN --mount=type=bind,target=/ctx --mount=type=secret,id=ca export PIP_CERT=/run/secrets/ca; "
-    lines = [f"FROM {image}", *(mounts + line[4:] if line.startswith("RUN ") else line for line in instructions)]
+    lines = [f"FROM {image}", *(mounts + line[4:] if re.match(r"RUN [^-]", line) else line for line in instructions)]
     with tempfile.TemporaryDirectory() as folder:
         write_files(folder, {"Dockerfile": "\n".join(lines), **(files or {})})
         options = ["--network=host", f"--secret=id=ca,src={CA_BUNDLE}", *["--pull=never"] * (engine == "podman")]

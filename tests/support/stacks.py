@@ -18,7 +18,8 @@ from tests.support.planning import modelled
 
 #: The index's release of SkyRL's router, in place of a fork's wheel on GitHub.
 ROUTER = "vllm-router==0.1.14"
-#: SkyRL's sdist has its sub-package's code, but not its manifest.
+#: SkyRL's sdist has its sub-package's code, but neither its manifest nor the repository's path source for it.
+GYM = "skyrl-gym @ file:skyrl-gym"
 GYM_MANIFEST = {
     "build-system": {"requires": ["setuptools"], "build-backend": "setuptools.build_meta"},
     "project": {
@@ -41,7 +42,7 @@ def extending(folder, stack, **changes):
 
 def skyrl_from_its_sdist(folder, **changes):
     (folder / "gym.patch").write_text(patch_adding("skyrl-gym/pyproject.toml", tomlkit.dumps(GYM_MANIFEST)))
-    changes = {"source": {"pypi": "skyrl==0.3.0"}, "patches": [{"file": "gym.patch"}], "add": [ROUTER]} | changes
+    changes = {"source": {"pypi": "skyrl==0.3.0"}, "patches": [{"file": "gym.patch"}], "add": [ROUTER, GYM]} | changes
     return extending(folder, "skyrl", **changes)
 
 

@@ -54,7 +54,7 @@ def conda_create(prefix, specs, final_prefix=None):
 
 def conda_tool(name):
     """The prefix of a conda-forge program, installed on first use."""
-    prefix = HOME / "tools" / name
+    prefix = HOME / "tools" / name.replace("=", "")
     if not (prefix / "ready").exists():
         shutil.rmtree(prefix, ignore_errors=True)
         conda_create(prefix, [name])

@@ -275,3 +275,14 @@ def test_adding_a_dependency_moves_no_other(plan, index):
     assert locked(second) == {"a": "1.0", "b": "3.0", "fsspec": "2.0"}
     assert not any(row.action == "held-back" for row in second.findings)
     assert locked(plan("b", base=base, previous=second.lock)) == {"b": "3.0"}
+
+
+def test_ordinary_package_of_the_base_moves_rather_than_cost_years_of_another(plan, index):
+    index.wheel("datasets", "1.2")
+    index.wheel("datasets", "5.0", ["fsspec<=6"])
+    index.wheel("fsspec", "6")
+    index.wheel("trainer", "1.0", ["datasets"])
+    base = modelled(Installed("fsspec", "9"), Installed("torch", "2.10.0", ["fsspec"], rocm=True))
+    result = plan("fsspec", "trainer", base=base)
+    assert locked(result) == {"trainer": "1.0", "datasets": "5.0", "fsspec": "6"}
+    assert finding(result, "changed", "fsspec").reason == "datasets needs fsspec<=6"

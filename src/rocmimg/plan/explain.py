@@ -21,6 +21,15 @@ from rocmimg.policy import load_policy
 from rocmimg.probe.requirements import Break, applies, find_breaks, parse_all, satisfies
 
 
+def behind(pins: Mapping[str, Pin], problem: Problem, free: Mapping[str, Pin]) -> set[str]:
+    """Additions that are older than the release that `free` has."""
+    return {
+        name
+        for name, pin in additions(pins, problem).items()
+        if name in free and Version(free[name].version) > Version(pin.version)
+    }
+
+
 @dataclass
 class Explainer:
     workshop: Workshop
@@ -46,7 +55,7 @@ class Explainer:
         if isinstance(free, str):
             findings.append(Finding(HELD_BACK, "", "unknown", f"resolving without the base failed: {free}"))
         else:
-            newest = {name: pin.version for name, pin in free.items() if self._is_behind(name, pin)}
+            newest = {name: free[name].version for name in sorted(behind(self.pins, self.problem, free))}
             findings += [self._held_back(name, version) for name, version in sorted(newest.items())]
         declared = sorted({(item.package, item.needs) for item in breaks})
         return Resolution(inputs="", findings=findings, declared_breaks=declared, newest=newest)
@@ -116,13 +125,6 @@ class Explainer:
         if broken := sorted({item.package for item in breaks if item.needs == name}):
             reason += f"; this breaks {', '.join(broken)}"
         return Finding(CHANGED, name, f"{name} {old.version} -> {pin.version}", reason, warning=bool(broken))
-
-    def _is_behind(self, name: str, free: Pin) -> bool:
-        return (
-            name in self.added
-            and Version(free.version) > Version(self.added[name].version)
-            and stubs.LABEL not in free.version
-        )
 
     def _held_back(self, name: str, newest: str) -> Finding:
         causes = []

@@ -13,7 +13,7 @@ from packaging.specifiers import SpecifierSet
 from rocmimg.errors import BuildError, RefusedError
 from rocmimg.plan import stubs
 from rocmimg.plan.constraints import is_valid
-from rocmimg.plan.explain import Explainer
+from rocmimg.plan.explain import Explainer, behind
 from rocmimg.plan.lock import Resolution
 from rocmimg.plan.manifest import Metadata
 from rocmimg.plan.packages import Workshop
@@ -24,6 +24,7 @@ from rocmimg.plan.wants import Wants
 from rocmimg.policy import load_policy
 
 MOST_SDISTS = 60
+MOST_RETRIES = 40
 
 
 @dataclass
@@ -93,38 +94,69 @@ class Job:
         raise RefusedError(f"gave up after reading {MOST_SDISTS} sdists (of {names})", "Pin them with `add`.")
 
     def _solve(self, problem: Problem) -> Resolution:
-        recipe = self.rules.recipe
         self.workshop.fetcher.progress.step("Resolving")
-        try:
-            pins = self.solve(problem)
-            # The base's version is the first choice. Where it has to move, it moves to where it did last time.
-            moved = {name: self.previous[name] for name in additions(pins, problem) if name in self.previous}
-            if any(problem.preferences[name] != version != pins[name].version for name, version in moved.items()):
-                problem = replace(problem, preferences={**problem.preferences, **moved})
-                pins = self.solve(problem)
-        except NoSolutionError as error:
-            raise self._refusal(str(error), problem) from error
-        refuse_unwanted(additions(pins, problem), lambda name: self._chain(name, pins), recipe.allow_cuda)
         with ThreadPoolExecutor(1) as pool:
+            unhindered = pool.submit(self._without_the_base, problem)
+            pins = self._first_answer(problem)
+            refuse_unwanted(
+                additions(pins, problem), lambda name: self._chain(name, pins), self.rules.recipe.allow_cuda
+            )
+            free = unhindered.result()
+            if not isinstance(free, str):
+                pins = self._caught_up(problem, pins, free)
             packages = pool.submit(self.resolver.locked, pins, problem)
-            explainer = Explainer(self.workshop, self.wants, self.supplied, problem, pins)
-            resolution = explainer.explain(self._without_the_base(problem))
+            resolution = Explainer(self.workshop, self.wants, self.supplied, problem, pins).explain(free)
             return resolution.model_copy(update={"packages": packages.result()})
 
-    def _without_the_base(self, problem: Problem) -> Mapping[str, Pin] | str:
-        """What would be chosen if the protected packages suited everyone, or why that is unknown."""
-        newest = self.resolver.preferred.newest
-        roots = [line for line in problem.roots if name_of(Requirement(line)) not in self.fixed]
-        free = replace(
-            problem,
-            roots=roots,
-            excludes=[*problem.excludes, *self.fixed],
-            preferences={**problem.preferences, **newest},
-        )
+    def _first_answer(self, problem: Problem) -> dict[str, Pin]:
         try:
-            return self.solve(free) if roots else {}
-        except (RefusedError, BuildError) as error:
-            return str(error).splitlines()[0]
+            pins = self.solve(problem)
+        except NoSolutionError as error:
+            raise self._refusal(str(error), problem) from error
+        return self._steadied(problem, pins)
+
+    def _steadied(self, problem: Problem, pins: dict[str, Pin]) -> dict[str, Pin]:
+        """The base's version is the first choice. Where it has to move, it moves to where it did last time."""
+        moved = {name: self.previous[name] for name in additions(pins, problem) if name in self.previous}
+        if any(problem.preferences[name] != version != pins[name].version for name, version in moved.items()):
+            return self.solve(replace(problem, preferences={**problem.preferences, **moved}))
+        return pins
+
+    def _caught_up(self, problem: Problem, pins: dict[str, Pin], free: Mapping[str, Pin]) -> dict[str, Pin]:
+        """To keep one package of the base, uv will go back years in another. Only protected ones may cost that."""
+        direct, floors = set(map(name_of, self.wants.roots)), list[str]()
+        unwanted = set(unwanted_names(self.rules.recipe.allow_cuda))
+        for name in sorted(behind(pins, problem, free), key=lambda name: (name not in direct, name))[:MOST_RETRIES]:
+            lagging = behind(pins, problem, free)
+            if name not in lagging:
+                continue
+            floor = f"{name}>={free[name].version.partition('+')[0]}"
+            attempt = replace(problem, constraints=[*problem.constraints, *floors, floor])
+            try:
+                found = self._steadied(attempt, self.solve(attempt))
+            except (RefusedError, BuildError):  # it really is held back, which the plan will say
+                continue
+            if behind(found, problem, free) < lagging and unwanted.isdisjoint(additions(found, problem)):
+                pins = found
+                floors.append(floor)
+        return pins
+
+    def _without_the_base(self, problem: Problem) -> Mapping[str, Pin] | str:
+        """What would come from the index if the base suited everyone, or why that is unknown."""
+        roots = [line for line in problem.roots if name_of(Requirement(line)) not in self.fixed]
+        preferences = self.previous | self.resolver.preferred.newest
+        leaves = [*problem.leaves, *unwanted_names(self.rules.recipe.allow_cuda)]
+        free = replace(problem, leaves=sorted(set(leaves)), roots=roots, excludes=[*problem.excludes, *self.fixed], preferences=preferences)
+        why = ""
+        # The second try is for a base with ordinary packages that the index does not have.
+        for known in ([stub for stub in problem.stubs if stub.name in self.wants.direct], problem.stubs):
+            try:
+                pins = self.solve(replace(free, stubs=known)) if roots else {}
+            except (RefusedError, BuildError) as error:
+                why = str(error).splitlines()[0]
+            else:
+                return additions(pins, replace(free, stubs=known))
+        return why
 
     def _chain(self, name: str, pins: Mapping[str, Pin]) -> str:
         """A shortest way from the project, or from a package of the base, to `name`."""

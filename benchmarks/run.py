@@ -1,0 +1,192 @@
+"""`make bench`: rocmimg beside two hand-written Dockerfiles, in one run. docs/performance.md has the method."""
+
+import argparse
+import itertools
+import os
+import re
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from benchmarks import scaling, stacks
+from tests.standin.images import tag
+from tests.support.containers import CA_BUNDLE, derive, docker, execute, inspect, new_tag
+from tests.support.system import HOME, say
+
+ROCMIMG = Path(sys.executable).with_name("rocmimg")
+EMPTY_DOWNLOAD_CACHE = "RUN --mount=type=cache,id=rocmimg-uv,target=/cache find /cache -mindepth 1 -delete"
+
+
+def timed(*command, **options):
+    start = time.perf_counter()
+    ran = execute(*command, **options)
+    return time.perf_counter() - start, ran
+
+
+def step_seconds(log):
+    """BuildKit's own time for each stage."""
+    text, seconds = Path(log).read_text(), defaultdict(float)
+    first_build = text[: text.index("exporting to image")]
+    stages = dict(re.findall(r"(?m)^(#\d+) \[([\w.-]+) +\d+/\d+\]", first_build))
+    for number, value in dict(re.findall(r"(?m)^(#\d+) DONE ([\d.]+)s", first_build)).items():
+        seconds[stages.get(number, "other")] += float(value)
+    return seconds
+
+
+def seconds_in_checks(steps):
+    """The stack checks start beside the project's step, so only what outlasts it counts."""
+    return max(steps["image-checks"], steps["stack-checks"] - steps["project"])
+
+
+def new_bytes(before, image):
+    """The uncompressed size of the history entries from the first one that differs."""
+    after = docker("history", "--human=false", "--no-trunc", "--format={{.Size}}", image).split()
+    old, new = before["RootFS"]["Layers"], inspect(image)["RootFS"]["Layers"]
+    changed = len(new) - len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False))))
+    return sum([size for size in map(int, after) if size][:changed])
+
+
+def one_round(stack, folder, samples):
+    """A variable in the base makes it new to every cache, so each builder starts cold."""
+    nonce = os.urandom(6).hex()
+    base = derive(tag(stack.standin), f"ENV BENCH={nonce}")
+    made = [base, derive(base, EMPTY_DOWNLOAD_CACHE)]
+    env = os.environ | {"ROCMIMG_CACHE_DIR": str(folder / f"cache-{nonce}")}
+    flags = [stack.recipe, "--arch=gfx942", f"--base={base}"]
+
+    def build(who, measure):
+        if who == "ours":
+            seconds, ran = timed(ROCMIMG, "build", *flags, "--network=host", "--json", "-t", made[-1], env=env)
+            steps = step_seconds(ran.json["images"][0]["log"]) if measure != "unchanged" else {}
+            for stage, value in steps.items():
+                samples[f"ours {measure}: {stage}"].append(value)
+            if steps:
+                samples[f"ours {measure} less checks"].append(seconds - seconds_in_checks(steps))
+        else:
+            options = ["--network=host", f"--secret=id=ca,src={CA_BUNDLE}", f"--build-arg=BASE={base}"]
+            seconds, _ = timed(
+                "docker", "build", *options, f"--build-arg=CACHE={nonce}", "-t", made[-1], stack.contexts[who]
+            )
+        samples[f"{who} {measure}"].append(seconds)
+        say(f"{stack.name}, {who}, {measure}: {seconds:.1f} s")
+
+    for who in ("ours", "B", "A"):
+        made.append(new_tag())
+        build(who, "cold")
+        before = inspect(made[-1])
+        with stack.edited[who].open("a") as file:
+            file.write(f"# {nonce}\n")
+        build(who, "edit")
+        samples[f"{who} new bytes"].append(new_bytes(before, made[-1]))
+        if who != "A":
+            build(who, "unchanged")
+
+    (folder / "wanted.txt").write_text("\n".join(stack.roots))
+    compile_alone = [
+        find_uv_bin(),
+        "pip",
+        "compile",
+        "-q",
+        "--no-config",
+        "--python-version=3.12",
+        folder / "wanted.txt",
+    ]
+    compile_alone += [f"--exclude-newer={stack.cutoff}", f"--excludes={stack.contexts['B']}/tools/excluded.txt"]
+    for name, command in (("uv compile", compile_alone), ("ours plan", [ROCMIMG, "plan", *flags])):
+        execute(*command, env=env)
+        samples[name].append(timed(*command, env=env)[0])
+    docker("rmi", *made)
+    shutil.rmtree(env["ROCMIMG_CACHE_DIR"])
+
+
+def row(measure, ours, limit, basis, unit="s"):
+    verdict = "met" if ours <= limit else "missed"
+    print(f"| {measure} | {ours:.2f} {unit} | {basis} | {ours / limit:.2f} | {verdict} |", flush=True)
+
+
+def report(name, m):
+    row(f"{name}: cold", m["ours cold"], m["A cold"], f"A's {m['A cold']:.2f} s")
+    row(f"{name}: cold, less checks", m["ours cold less checks"], 1.25 * m["B cold"], f"1.25 x B's {m['B cold']:.2f} s")
+    row(f"{name}: edit, less checks", m["ours edit less checks"], m["A edit"] / 20, f"A's {m['A edit']:.2f} s / 20")
+    row(
+        f"{name}: edit, less checks",
+        m["ours edit less checks"],
+        1.25 * m["B edit"] + 0.5,
+        f"1.25 x B's {m['B edit']:.2f} s + 0.5",
+    )
+    row(f"{name}: edit", m["ours edit"], m["A edit"] / 5, f"A's {m['A edit']:.2f} s / 5")
+    row(
+        f"{name}: new bytes",
+        m["ours new bytes"] / 1e6,
+        m["A new bytes"] / 50e6,
+        f"A's {m['A new bytes'] / 1e6:.0f} MB / 50",
+        "MB",
+    )
+    row(
+        f"{name}: unchanged", m["ours unchanged"], 2 * m["B unchanged"] + 0.3, f"2 x B's {m['B unchanged']:.2f} s + 0.3"
+    )
+    row(f"{name}: warm plan", m["ours plan"], 1.5 * m["uv compile"] + 0.3, f"1.5 x uv's {m['uv compile']:.2f} s + 0.3")
+    for measure in ("cold", "edit"):
+        steps = {key.partition(": ")[2]: value for key, value in m.items() if key.startswith(f"ours {measure}: ")}
+        say(
+            f"{name}, {measure}, by stage: "
+            + ", ".join(f"{stage} {value:.1f} s" for stage, value in steps.items() if value)
+        )
+
+
+def start_up():
+    def median(*command):
+        return statistics.median(timed(*command)[0] for _ in range(15))
+
+    click = median(sys.executable, "-c", "import click")
+    for command in ("--help", "list"):
+        row(f"`{command}`", median(ROCMIMG, command), 4 * click, f"4 x importing click, {click:.3f} s")
+
+
+def inventories(folder, rounds):
+    def median(*shape):
+        environment = scaling.make_environment(folder / "-".join(map(str, shape)), *shape)
+        results = [scaling.measure(environment) for _ in range(rounds)]
+        return [statistics.median(column) for column in zip(*results, strict=True)]
+
+    small, large, huge = median(15_000), median(150_000), median(10, 5_000_000_000)
+    row(
+        "inventory of 150,000 files",
+        large[0],
+        12.5 * small[0],
+        f"linear from 15,000 ({small[0]:.2f} s), within a quarter",
+    )
+    row("its peak memory", large[1] / 1e6, 200, "200 MB", "MB")
+    row("peak memory on a 5 GB library", huge[1] / 1e6, 200, "200 MB", "MB")
+
+
+def main():
+    parts = ["start-up", "inventory", "trl", "skyrl"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", action="append", choices=parts)
+    options = parser.parse_args()
+    print("| Measure | rocmimg | Limit | Ratio to the limit | Target |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory(dir=HOME) as scratch:
+        folder = Path(scratch)
+        os.environ["ROCMIMG_CACHE_DIR"] = str(folder / "cache")
+        for part in options.only or parts:
+            if part == "start-up":
+                start_up()
+            elif part == "inventory":
+                inventories(folder, options.rounds)
+            else:
+                stack, samples = stacks.prepare(part, folder / part), defaultdict(list)
+                for _ in range(options.rounds):
+                    one_round(stack, folder / part, samples)
+                report(part, {key: statistics.median(values) for key, values in samples.items()})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Each input changes the inputs of exactly the stages that depend on it. The engine's cache does the rest."""
+
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from rocmimg import environments, policy
+from rocmimg.build import identity
+from rocmimg.build import render as rendering
+from rocmimg.build.base import Base
+from rocmimg.build.context import digest_of
+from rocmimg.engine import Image
+from rocmimg.network import HostSettings
+from rocmimg.plan.uv import Uv
+from rocmimg.progress import Progress
+from rocmimg.recipe.sources import Fetcher
+from rocmimg.resources import CONSTRAINTS, PROBE, TEMPLATES
+from tests.support.packages import project_files, write_files
+
+AFTER_THE_SEAL = {"stack-checks", "project", "image-checks", "image"}
+PROJECT = AFTER_THE_SEAL - {"stack-checks"}
+MAIN_CHAIN = {"dependencies", "components", "seal", *AFTER_THE_SEAL}
+EVERYTHING = {"base", "build-part", "project-tools", *MAIN_CHAIN}
+
+
+def cache_keys(files):
+    """For each stage: its text, the context folders that it reads, and the keys of the stages that it uses."""
+    keys = {}
+    for text in re.split(r"(?m)^(?=FROM )", re.sub(r"(?m)^#.*\n", "", files["Dockerfile"].decode()))[1:]:
+        parent, name = re.match(r"FROM (\S+) AS (\S+)", text).groups()
+        folders = tuple(f"{folder}/" for folder in re.findall(r'(?:bind,source=|COPY \[?"?)([\w/][\w/-]*)', text))
+        read = digest_of(
+            {path: data for path, data in files.items() if path.startswith(folders) and path != "installer/uv"}
+        )
+        keys[name] = (text, read, [keys.get(stage) for stage in (parent, *re.findall(r"from=([\w-]+)", text))])
+    return keys
+
+
+@pytest.fixture
+def shipped(tmp_path, monkeypatch):
+    """Copies of the templates, the policy and the probe, and a way to edit them."""
+    for name, folder, modules in (
+        ("TEMPLATES", TEMPLATES, [rendering, identity]),
+        ("CONSTRAINTS", CONSTRAINTS, [policy, identity]),
+        ("PROBE", PROBE, [environments]),
+    ):
+        shutil.copytree(folder, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+        for module in modules:
+            monkeypatch.setattr(module, name, tmp_path / name)
+
+    def forget():
+        policy.load_policy.cache_clear()
+        environments.probe_files.cache_clear()
+
+    def edit(path, old, new):
+        assert old in (tmp_path / path).read_text()
+        (tmp_path / path).write_text((tmp_path / path).read_text().replace(old, new))
+        forget()
+
+    yield edit
+    forget()
+
+
+CHANGES = {
+    "nothing": ({}, set()),
+    "source": ({"files": {"app/__init__.py": "# edited"}}, PROJECT),
+    "ignored file": ({"files": {"__pycache__/x.pyc": ""}}, set()),
+    "base": ({"base": "1" * 64}, EVERYTHING),
+    "arch": ({"arch": "gfx950"}, {"build-part", "components", "seal", *AFTER_THE_SEAL}),
+    "dependency": ({"recipe": {"add": ["b"]}}, MAIN_CHAIN),
+    "imports": ({"recipe": {"imports": ["a"]}}, PROJECT),
+    "env": ({"recipe": {"env": {"A": "b"}}}, {"seal", *AFTER_THE_SEAL}),
+    "component": ({"part": {"part/__init__.py": "# edited"}}, {"build-part", "components", "seal", *AFTER_THE_SEAL}),
+    "template": ({"edit": ("TEMPLATES/Dockerfile.j2", "/bin/bash", "/bin/sh")}, {"image"}),
+    "policy for checks": ({"edit": ("CONSTRAINTS/cuda.toml", '"libnvrtc",', "")}, AFTER_THE_SEAL),
+    "policy for builds": (
+        {"edit": ("CONSTRAINTS/build.toml", "MAMBA_", "OTHER_")},
+        {"build-part", "components", "seal", *AFTER_THE_SEAL},
+    ),
+    "a check": ({"edit": ("PROBE/checks/packed.py", "1e-2", "1e-3")}, AFTER_THE_SEAL),
+    "the installer": ({"edit": ("PROBE/steps.py", "--yes", "-y")}, EVERYTHING - {"base"}),
+}
+
+
+@pytest.mark.parametrize("what", CHANGES)
+def test_change_reaches_exactly_its_stages_and_the_immutable_tag(plan, index, tmp_path, shipped, what):
+    index.wheel("a", "1.0")
+    index.wheel("b", "1.0")
+    (tmp_path / "fingerprints").touch()
+
+    def render(files=None, recipe=None, part=None, arch="gfx942", base="0" * 64, edit=None):
+        if edit:
+            shipped(*edit)
+        write_files(tmp_path / "part", project_files("part") | (part or {}))
+        recipe = {"components": [{"name": "part", "path": "../part"}]} | (recipe or {})
+        planned = plan(files=project_files("app", ["a"]) | (files or {}), recipe=recipe, arch=arch)
+        planned = replace(planned, inventory=replace(planned.inventory, fingerprints=tmp_path / "fingerprints"))
+        image, uv = Image(base, [], [], {}, {}, ""), Uv(HostSettings(), planned.inventory)
+        keys = cache_keys(rendering.render(planned, Base("localhost/x", image, None), uv, {"a": "b"}).files)
+        return keys, identity.inputs_digest(planned.recipe, arch, base, Fetcher(HostSettings(), Progress()), None)
+
+    change, stages = CHANGES[what]
+    (before, old_tag), (after, new_tag) = render(), render(**change)
+    assert set(before) == EVERYTHING
+    assert {stage for stage in before if before[stage] != after[stage]} == stages
+    assert (old_tag != new_tag) == bool(stages)

@@ -1,0 +1,217 @@
+"""What a real registry on loopback cannot be made to do."""
+
+import base64
+import hashlib
+import http.server
+import json
+import threading
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+from rocmimg.config import find_registry
+from rocmimg.engine import Image
+from rocmimg.errors import InputError, ServiceError
+from rocmimg.progress import Progress
+from rocmimg.reference import Reference
+from rocmimg.registry.client import INDEXES, MANIFESTS, Client, RemoteImage
+from rocmimg.registry.publishing import warn_of_large_layers
+from rocmimg.registry.pulling import require_room
+from rocmimg.registry.transport import RateLimitError
+from tests.support.packages import Server, write_files
+
+TAGS, LATEST = "/v2/app/tags/list", "/v2/app/manifests/latest"
+
+
+class Mock:
+    """Each route is (status, headers, body), a list of those to give in turn, or a function of the request."""
+
+    def __init__(self):
+        self.routes, self.seen = {}, []
+        mock = self
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                mock.seen.append(self)
+                route = mock.routes.get(self.path) or mock.routes.get(urlsplit(self.path).path, (404, {}, b""))
+                status, headers, body = (
+                    route(self) if callable(route) else route.pop(0) if isinstance(route, list) else route
+                )
+                body = body if isinstance(body, bytes) else json.dumps(body).encode()
+                self.send_response(status)
+                for name, value in (headers | {"Content-Length": len(body)}).items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(b"" if self.command == "HEAD" else body)
+
+            do_HEAD = do_POST = do_GET
+
+            def log_message(self, *_):
+                pass
+
+        self.server = Server(("127.0.0.1", 0), Handler)
+        threading.Thread(target=self.server.serve_forever, args=(0.01,), daemon=True).start()
+        self.host = f"127.0.0.1:{self.server.server_port}"
+        self.app = Reference(self.host, "app")
+
+    def put(self, kind, body, media_type=""):
+        data = json.dumps(body).encode()
+        digest = f"sha256:{hashlib.sha256(data).hexdigest()}"
+        self.routes[f"/v2/app/{kind}/{digest}"] = (200, {"Content-Type": f"{media_type}; charset=utf-8"}, data)
+        return digest
+
+
+@pytest.fixture
+def servers(tmp_path, monkeypatch):
+    for name in ("DOCKER_CONFIG", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setattr("urllib3.util.retry.time.sleep", lambda _: None)
+    write_files(tmp_path, {"config.json": "{}"})
+    mocks = Mock(), Mock()
+    yield mocks
+    for mock in mocks:
+        mock.server.shutdown()
+        mock.server.server_close()
+
+
+def behind_a_token(registry, realm, answer):
+    challenge = f'Bearer realm="http://{realm.host}/token",service="reg",scope="repository:app:pull,push"'
+    return lambda request: (
+        answer
+        if request.headers["Authorization"] == "Bearer good-token"
+        else (401, {"WWW-Authenticate": challenge}, b"")
+    )
+
+
+@pytest.mark.parametrize("key", ["token", "access_token"])
+def test_token_from_another_host_with_a_credential_helper(servers, tmp_path, monkeypatch, key):
+    registry, realm = servers
+    helper = """#!/bin/sh\necho '{"Username": "me", "Secret": "helper-secret"}'\n"""
+    write_files(
+        tmp_path,
+        {"config.json": json.dumps({"credHelpers": {registry.host: "test"}}), "docker-credential-test": helper},
+    )
+    write_files(tmp_path, {"netrc": "machine 127.0.0.1 login other password wrong\n"})
+    (tmp_path / "docker-credential-test").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    realm.routes["/token"] = (200, {}, {key: "good-token"})
+    registry.routes[TAGS] = behind_a_token(registry, realm, (200, {}, {"tags": ["a"]}))
+    assert Client(registry.host).tags(registry.app) == ["a"]
+    (asked,) = realm.seen
+    assert asked.headers["Authorization"] == f"Basic {base64.b64encode(b'me:helper-secret').decode()}"
+    assert parse_qs(urlsplit(asked.path).query) == {"service": ["reg"], "scope": ["repository:app:pull,push"]}
+
+
+def test_identity_token_from_podmans_file(servers, tmp_path):
+    registry, realm = servers
+    write_files(
+        tmp_path, {"containers/auth.json": json.dumps({"auths": {registry.host: {"identitytoken": "refresh-me"}}})}
+    )
+    realm.routes["/token"] = (200, {}, {"access_token": "good-token"})
+    registry.routes[TAGS] = behind_a_token(registry, realm, (200, {}, {"tags": None}))
+    assert Client(registry.host).tags(registry.app) == []
+    assert parse_qs(realm.seen[0].body.decode())["refresh_token"] == ["refresh-me"]
+
+
+def test_second_refusal_means_no_access(servers):
+    registry, realm = servers
+    realm.routes["/token"] = (200, {}, {"token": "too-weak"})
+    registry.routes[TAGS] = behind_a_token(registry, realm, None)
+    with pytest.raises(ServiceError, match="access is refused") as caught:
+        Client(registry.host).tags(registry.app)
+    assert (len(registry.seen), "docker login" in caught.value.hint) == (2, True)
+
+
+def test_pages_and_redirects_never_take_the_token_elsewhere(servers):
+    registry, other = servers
+    other.routes["/token"] = (200, {}, {"token": "good-token"})
+    registry.routes[TAGS] = behind_a_token(
+        registry, other, (200, {"Link": f'<{TAGS}?last=z>; rel="next"'}, {"tags": ["z", "sha256-ab"]})
+    )
+    registry.routes[f"{TAGS}?last=z"] = behind_a_token(
+        registry, other, (307, {"Location": f"http://{other.host}/two"}, b"")
+    )
+    other.routes["/two"] = (200, {"Link": f'<http://{other.host}/three>; rel="next"'}, {"tags": ["a"]})
+    other.routes["/three"] = (200, {}, {"tags": ["m"]})
+    assert Client(registry.host).tags(registry.app) == ["a", "m", "z"]
+    assert [request.headers["Authorization"] for request in other.seen] == [None] * 3
+
+
+def test_index_entry_is_chosen_by_platform_and_digests_are_verified(servers):
+    registry, _ = servers
+    config = registry.put("blobs", {"config": {"Labels": {"a": "b"}}})
+    image = registry.put("manifests", {"config": {"digest": config}, "layers": [{"size": 7}]}, MANIFESTS[0])
+    entries = [("unknown", "sha256:0"), ("arm64", "sha256:1"), ("amd64", image)]
+    listed = [{"platform": {"os": "linux", "architecture": arch}, "digest": digest} for arch, digest in entries]
+    top = registry.put("manifests", {"manifests": listed}, INDEXES[1])
+    registry.routes[LATEST] = registry.routes[f"/v2/app/manifests/{top}"]
+    client = Client(registry.host)
+    assert client.image(registry.app) == RemoteImage(top, [7], {"a": "b"}, None)
+    assert client.digest(registry.app) == top
+    assert all(kind in registry.seen[0].headers["Accept"] for kind in (*INDEXES, *MANIFESTS))
+    registry.routes[f"/v2/app/blobs/{config}"] = (200, {}, {"config": {}})
+    with pytest.raises(ServiceError, match=f"in place of {config}"):
+        client.image(registry.app)
+
+
+@pytest.mark.parametrize(
+    ("headers", "body"),
+    [
+        ({"Content-Type": MANIFESTS[0]}, {"mediaType": INDEXES[0]}),
+        ({"Content-Type": MANIFESTS[0], "Docker-Content-Digest": "sha256:00"}, {}),
+        ({"Content-Type": MANIFESTS[0]}, {}),
+        ({"Content-Type": "text/html"}, b"<html>"),
+    ],
+)
+def test_garbled_manifest_is_refused(servers, headers, body):
+    servers[0].routes[LATEST] = (200, headers, body)
+    with pytest.raises(ServiceError, match=" sent "):
+        Client(servers[0].host).image(servers[0].app)
+
+
+def test_429_is_told_apart_from_a_missing_tag(servers, cli):
+    registry, _ = servers
+    assert Client(registry.host).digest(registry.app) is None
+    registry.routes[LATEST] = [(503, {}, b""), (429, {}, b""), (200, {"Docker-Content-Digest": "sha256:ok"}, b"")]
+    assert Client(registry.host).digest(registry.app) == "sha256:ok"
+    registry.routes[LATEST] = registry.routes[TAGS] = (429, {"Retry-After": "3600"}, b"not JSON")
+    registry.seen.clear()
+    with pytest.raises(RateLimitError):
+        Client(registry.host).digest(registry.app)
+    assert len(registry.seen) == 4
+    ran = cli("tags", "app", "--registry", registry.host)
+    assert (ran.status, "Wait 3600 s" in ran.err, "docker login" in ran.err) == (4, True, True)
+
+
+def test_registry_comes_from_flag_variable_or_file_and_is_never_made_up(servers, cli, tmp_path, monkeypatch):
+    assert "no registry is set" in cli("tags", "skyrl").err
+    write_files(tmp_path, {"rocmimg/config.toml": 'registry = "file.example/team/"\n'})
+    assert find_registry(None) == "file.example/team"
+    monkeypatch.setenv("ROCMIMG_REGISTRY", "variable.example")
+    assert (find_registry(None), find_registry("flag.example:5000")) == ("variable.example", "flag.example:5000")
+    for wrong in ("team", "https://host.example"):
+        with pytest.raises(InputError, match="not HOST/PREFIX"):
+            find_registry(wrong)
+
+
+class Warnings(Progress, list):
+    warn = list.append
+
+
+class SizedEngine:
+    name = "docker"
+
+    def __init__(self, folder=None):
+        self.storage_folder, self.layer_sizes = lambda: folder, lambda _: [19_960_000_000, 5]
+
+
+def test_disk_and_layer_limits(tmp_path):
+    warnings = Warnings()
+    require_room(SizedEngine(tmp_path), RemoteImage("", [1000], {}, None), "small", warnings)
+    with pytest.raises(ServiceError, match=r"huge takes 2500000\.0 GB to"):
+        require_room(SizedEngine(tmp_path), RemoteImage("", [10**15], {}, None), "huge", warnings)
+    for registry in ("ghcr.io", "other.example"):
+        warn_of_large_layers(SizedEngine(), Image("id", [], [], {}, {}, ""), registry, warnings)
+    assert warnings == ["a layer is 20.0 GB before compression, and ghcr.io refuses any over 10 GB after it"]

@@ -1,0 +1,178 @@
+"""Archives, source trees, contexts and caches: nothing escapes, nothing goes stale, nothing is lost."""
+
+import errno
+import io
+import json
+import os
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from rocmimg import storage
+from rocmimg.build.context import synchronise
+from rocmimg.errors import InputError
+from rocmimg.inventory import Inventory
+from rocmimg.launch.images import Launch
+from rocmimg.plan.lock import read_lock
+from rocmimg.recipe import archives
+from rocmimg.recipe.load import load_target
+from rocmimg.recipe.tree import Tree
+from rocmimg.report import Report
+from tests.support.packages import write_files
+from tests.support.repositories import commit, git
+
+FORMATS = Path(__file__).parents[1] / "formats"
+
+
+def tar_of(path, *members):
+    with tarfile.open(path, "w") as tar:
+        for name, kind, link in members:
+            member = tarfile.TarInfo(name)
+            member.type, member.linkname = kind, link
+            tar.addfile(member, io.BytesIO())
+    return path
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        [("../escaped", tarfile.REGTYPE, "")],
+        [("link", tarfile.SYMTYPE, "../outside")],
+        [("link", tarfile.SYMTYPE, ".."), ("link/escaped", tarfile.REGTYPE, "")],
+        [("a", tarfile.SYMTYPE, "."), ("b", tarfile.SYMTYPE, "a/..")],
+        [("hard", tarfile.LNKTYPE, "../outside")],
+    ],
+)
+def test_archive_cannot_reach_outside_its_folder(tmp_path, members):
+    write_files(tmp_path, {"outside": "secret"})
+    with pytest.raises(InputError):
+        archives.unpack(tar_of(tmp_path / "a.tar", *members), write_files(tmp_path / "in", {}))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.tar", "in", "outside"]
+
+
+def test_archive_that_is_too_big_or_damaged_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "MAX_BYTES", 1000)
+    with zipfile.ZipFile(tmp_path / "big.zip", "w", zipfile.ZIP_DEFLATED) as big:
+        big.writestr("zeros", b"\0" * 2000)
+    write_files(tmp_path, {"cut.tar.gz": b"\x1f\x8b\x08 and no more"})
+    for name, words in (("big.zip", "unpacks to more than"), ("cut.tar.gz", "cannot unpack")):
+        with pytest.raises(InputError, match=words):
+            archives.unpack(tmp_path / name, tmp_path / "in")
+    assert not (tmp_path / "in").exists()
+
+
+@pytest.mark.parametrize("in_git", [False, True])
+def test_clutter_and_ignored_files_stay_out_of_the_context(tmp_path, in_git):
+    kept = {
+        "a.py": "",
+        ".gitignore": "*.log\ndata/\n",
+        "sub/.gitignore": "!keep.log\n",
+        "sub/keep.log": "",
+        ".dockerignore": ".env\n",
+    }
+    write_files(tmp_path, kept)
+    if in_git:
+        commit(tmp_path, {"data/tracked.txt": ""})
+        git(tmp_path, "add", "--force", "data/tracked.txt")
+        kept["data/tracked.txt"] = ""
+    left_out = [
+        "x.log",
+        "data/big",
+        ".env",
+        "env/pyvenv.cfg",
+        "env/lib/x.py",
+        "sub/__pycache__/a.pyc",
+        "a.egg-info/x",
+        "docs/x",
+    ]
+    write_files(tmp_path, dict.fromkeys(left_out, ""))
+    (tmp_path / "link").symlink_to("/etc")
+    assert Tree(tmp_path, "", live=True, exclude=["/docs"]).files == sorted([*kept, "link"])
+
+
+def test_context_follows_every_change_and_touches_nothing_else(tmp_path):
+    source, context, elsewhere = (
+        write_files(tmp_path / "src", {"a": "one", "b": "same"}),
+        tmp_path / "ctx",
+        write_files(tmp_path / "x", {}),
+    )
+    (source / "c").symlink_to(elsewhere)
+    synchronise(context, {f"p/{name}": source / name for name in "abc"} | {"p/gone/d": b""}, ["p"])
+    for name in "ab":
+        os.utime(context / "p" / name, (1, 1))
+    (source / "a").write_text("two")
+    os.utime(source / "a", (1, 1))
+    synchronise(context, {"p/a": source / "a", "p/b": source / "b", "p/c/inner": b"x"}, ["p"])
+    assert (
+        (context / "p/a").read_text(),
+        (context / "p/a").stat().st_mtime > 1,
+        (context / "p/b").stat().st_mtime,
+    ) == ("two", True, 1)
+    assert (sorted(os.listdir(context / "p")), os.listdir(elsewhere)) == (["a", "b", "c"], [])
+
+
+def test_damaged_cache_entries_are_made_again():
+    key = os.urandom(4).hex()
+    storage.cached_json("test", key, lambda: "right")
+    entry = storage.cache_dir("test") / f"{key}.json"
+    for damage in (entry.read_text().replace("right", "wrong"), "", "[]"):
+        entry.write_text(damage)
+        assert storage.cached_json("test", key, lambda: "right") == "right"
+    for damage in (lambda file: file.write_text("wrong"), Path.unlink):
+        damage(storage.cached_folder("test", key, lambda folder: write_files(folder, {"a": "right!"})) / "a")
+        assert (
+            storage.cached_folder("test", key, lambda folder: write_files(folder, {"a": "right!"})) / "a"
+        ).read_text() == "right!"
+
+
+def test_full_disk_keeps_the_old_file(cli, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_files(tmp_path, {"requirements.txt": "torch\n", "out.txt": "old"})
+    monkeypatch.setattr(Path, "replace", full)
+    ran = cli("prune", tmp_path, "-o", tmp_path / "out.txt")
+    assert (ran.status, "the disk is full" in ran.err) == (4, True)
+    assert (sorted(os.listdir(tmp_path)), (tmp_path / "out.txt").read_text()) == (
+        ["out.txt", "requirements.txt"],
+        "old",
+    )
+
+
+def test_clearing_the_cache_spares_its_neighbours(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCMIMG_CACHE_DIR", str(write_files(tmp_path, {"logs/theirs": ""})))
+    write_files(storage.cache_dir("logs"), {"ours": "12345"})
+    assert json.loads(cli("cache", "--json").out)["bytes"] == {"logs": 5}
+    assert json.loads(cli("cache", "clear", "--json").out)["bytes"] == {}
+    assert (tmp_path / "logs/theirs").exists()
+
+
+def stored(name):
+    return json.loads((FORMATS / "1" / name).read_text())
+
+
+def test_format_1_opens_whole():
+    assert json.loads(read_lock(FORMATS / "1/lock.json").dumps()) == stored("lock.json")
+    assert Report.from_json(stored("report.json")).to_json() == stored("report.json")
+    inventory = Inventory.from_json(stored("inventory.json")).to_json()
+    assert inventory == {key: stored("inventory.json")[key] for key in inventory}
+    launch = Launch.from_labels(stored("labels.json"))
+    assert (launch.name, launch.arch, launch.run.shm_size, launch.smoke.gpus) == ("trl", "gfx942", "16g", 1)
+    assert len(load_target(str(FORMATS / "1/rocmimg.toml")).for_arch("gfx942").components) == 2
+
+
+def test_newer_formats_are_refused(tmp_path):
+    write_files(tmp_path, {"new.lock": '{"format": 2}', "cut.lock": '{"format": 1, "na'})
+    readers = [
+        lambda: read_lock(tmp_path / "new.lock"),
+        lambda: Report.from_json({"format": 2}),
+        lambda: Inventory.from_json({"format": 2}),
+        lambda: Launch.from_labels({"io.rocmimg.format": "2"}),
+    ]
+    for read in readers:
+        with pytest.raises(InputError, match="has format 2, and this rocmimg reads up to 1"):
+            read()
+    with pytest.raises(InputError, match="is not a lock"):
+        read_lock(tmp_path / "cut.lock")
