@@ -44,7 +44,9 @@ def prepare(name, folder):
     plan = Job(load_target(str(released)), "gfx942", Options(base=tag(standin))).plan
     for copy in ("ours", "A", "B"):
         shutil.copytree(plan.source.root, folder / copy / "project")
-    recipe = extending(folder, name, source={"path": "ours/project"}, reset=["apt"], add=[ROUTER, GYM] * (name == "skyrl"))
+    recipe = extending(
+        folder, name, source={"path": "ours/project"}, reset=["apt"], add=[ROUTER, GYM] * (name == "skyrl")
+    )
 
     cutoff = f"{plan.recipe.exclude_newer + datetime.timedelta(days=1)}T00:00:00Z"
     roots = sorted({shown(root) for root in plan.wants.roots if root.name not in plan.protected})

@@ -33,8 +33,8 @@ FILES = {
     ),
 }
 SHADOW = [
-    f"RUN cp /ctx/hook.pth {SITE}; mkdir -p /src/engine /work/engine; touch /src/engine/__init__.py",
-    "WORKDIR /work",
+    f"RUN cp /ctx/hook.pth {SITE}; mkdir -p /src/engine /srv/job/engine; touch /src/engine/__init__.py",
+    "WORKDIR /srv/job",
 ]
 ABORTING = ["--import=aiter", "--import=json"]
 
@@ -105,9 +105,9 @@ BROKEN = [
     ("lock", "trl", [f"RUN {UNSEALED_PIP} /ctx/needy*.whl"], "needy 1.0 is not in the lock", []),
     ("requirements", "trl", [f"RUN {UNSEALED_PIP} /ctx/needy*.whl"], "needy needs absent but finds none", []),
     ("imports", "sglang", [], "aiter: (killed by SIGABRT). Add", ABORTING),
-    ("imports", "wheels", SHADOW, "empty namespace package at /work/engine", ["--import=engine"]),
-    ("shadowing", "wheels", SHADOW, "empty namespace package /work/engine, not /src/engine", []),
-    ("shadowing", "wheels", ["RUN mkdir /work; touch /work/triton.py", "WORKDIR /work"], "not the protected", []),
+    ("imports", "wheels", SHADOW, "empty namespace package at /srv/job/engine", ["--import=engine"]),
+    ("shadowing", "wheels", SHADOW, "empty namespace package /srv/job/engine, not /src/engine", []),
+    ("shadowing", "wheels", ["RUN mkdir /srv/job; touch /srv/job/triton.py", "WORKDIR /srv/job"], "not the protected", []),
     ("seal", "trl", ["RUN rm /etc/uv/uv.toml"], "/etc/uv/uv.toml no longer has", []),
     ("seal", "trl", ["ENV PIP_CONSTRAINT=/dev/null"], "PIP_CONSTRAINT is set", []),
 ]

@@ -98,7 +98,7 @@ def test_change_reaches_exactly_its_stages_and_the_immutable_tag(plan, index, tm
         planned = plan(files=project_files("app", ["a"]) | (files or {}), recipe=recipe, arch=arch)
         planned = replace(planned, inventory=replace(planned.inventory, fingerprints=tmp_path / "fingerprints"))
         image, uv = Image(base, [], [], {}, {}, ""), Uv(HostSettings(), planned.inventory)
-        keys = cache_keys(rendering.render(planned, Base("localhost/x", image, None), uv, {"a": "b"}).files)
+        keys = cache_keys(rendering.render(planned, Base("localhost/x", image, None), uv, {"a": "b"}))
         return keys, identity.inputs_digest(planned.recipe, arch, base, Fetcher(HostSettings(), Progress()), None)
 
     change, stages = CHANGES[what]

@@ -25,18 +25,20 @@ def digest_of(files: Mapping[str, bytes | Path]) -> str:
     )
 
 
-def synchronise(folder: Path, files: Files, managed: Collection[str]) -> None:
-    """Make the `managed` entries of `folder` hold exactly `files`.
+def synchronise(folder: Path, files: Files, managed: Collection[str]) -> bool:
+    """Make the `managed` entries of `folder` hold exactly `files`, and say whether that changed anything.
 
     Unchanged files are not touched, so the engine does not read them again. A changed one always gets a new mtime,
     because BuildKit would miss a change that kept both size and mtime.
     """
+    changed = False
     for top in managed:
         for parent, subfolders, names in os.walk(folder / top, topdown=False):
             prefix = os.path.relpath(parent, folder)
             for name in (*names, *(name for name in subfolders if os.path.islink(f"{parent}/{name}"))):
                 if f"{prefix}/{name}" not in files or os.path.isdir(f"{parent}/{name}"):
                     os.unlink(f"{parent}/{name}")
+                    changed = True
             if not os.listdir(parent):
                 os.rmdir(parent)
     made: set[Path] = set()
@@ -44,6 +46,7 @@ def synchronise(folder: Path, files: Files, managed: Collection[str]) -> None:
         target = folder / name
         if _is_current(target, content):
             continue
+        changed = True
         for parent_folder in reversed(
             [path for path in target.parents if path.is_relative_to(folder) and path not in made]
         ):
@@ -60,6 +63,7 @@ def synchronise(folder: Path, files: Files, managed: Collection[str]) -> None:
             target.chmod(_mode(content))
     for top in managed:
         (folder / top).mkdir(parents=True, exist_ok=True)
+    return changed
 
 
 def _mode(content: bytes | Path) -> int:

@@ -13,8 +13,9 @@ from typing import Any
 from rocmimg import __version__, labels, storage
 from rocmimg.build import identity
 from rocmimg.build.base import Base, obtain
+from rocmimg.build.context import Files, synchronise
 from rocmimg.build.options import Options
-from rocmimg.build.render import MARKER, Rendered, render, render_torch_base
+from rocmimg.build.render import FOLDERS, MARKER, render, render_torch_base
 from rocmimg.build.runner import Runner
 from rocmimg.engine import Engine, find_engine
 from rocmimg.environments import ImageEnvironment
@@ -208,7 +209,7 @@ class Job:
             "org.opencontainers.image.base.digest": self.base.digest or "",
         }
 
-    def _render(self) -> Rendered:
+    def _render(self) -> Files:
         return render(self.plan, self.base, Uv(self.settings, self.plan.inventory), self._labels())
 
     def render_to(self, folder: Path) -> None:
@@ -223,7 +224,7 @@ class Job:
             self.recipe = self.recipe.model_copy(update={"exclude": [*self.recipe.exclude, pattern]})
         rendered = self._render()
         with self.base.pinned_for_build(self.engine):
-            rendered.write(folder)
+            synchronise(folder, rendered, FOLDERS)
         self._warn_if_local_base("Dockerfile")
 
     def tags(self) -> list[str]:

@@ -18,7 +18,7 @@ from uv import find_uv_bin
 from rocmimg import labels, storage
 from rocmimg.build import expectations
 from rocmimg.build.base import Base
-from rocmimg.build.context import Files, digest_of, synchronise, under
+from rocmimg.build.context import Files, digest_of, under
 from rocmimg.build.steps import Step, Steps
 from rocmimg.environments import probe_files
 from rocmimg.errors import InputError
@@ -34,16 +34,6 @@ from rocmimg.textfiles import read_text
 
 MARKER = "# Rendered by rocmimg:"
 FOLDERS = ("installer", "steps", "stack-checks", "state", "project")
-
-
-@dataclass(frozen=True)
-class Rendered:
-    files: Files
-    #: What to tell the user when each stage starts.
-    titles: dict[str, str]
-
-    def write(self, folder: Path) -> None:
-        synchronise(folder, self.files, FOLDERS)
 
 
 @dataclass
@@ -115,21 +105,21 @@ def _torch_step(torch: Resolution | None, python: str, installer: str) -> Step |
     return Step("torch", "Installing torch", python, installer).install(torch.packages) if torch else None
 
 
-def _gather(dockerfile: bytes, installer: Files, steps: list[Step]) -> Rendered:
+def _gather(dockerfile: bytes, installer: Files, steps: list[Step]) -> Files:
     files: Files = {"Dockerfile": dockerfile, **under("installer", installer)}
     for step in steps:
         files |= under(f"steps/{step.stage}", step.files)
-    return Rendered(files, {step.stage: step.title for step in steps})
+    return files
 
 
-def render_torch_base(base: Base, torch: Resolution, uv: Uv) -> Rendered:
+def render_torch_base(base: Base, torch: Resolution, uv: Uv) -> Files:
     installer, digest = _installer(uv)
     step = _torch_step(torch, uv.inventory.python, digest)
     assert step
     return _gather(_template("parts/base.j2", None, base=base.pinned, user=base.user, torch=step), installer, [step])
 
 
-def render(plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str]) -> Rendered:
+def render(plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str]) -> Files:
     inventory, notice = plan.inventory, base.image.labels.get(labels.NOTICE)
     # What only a shell step installs has no version to pin, but must not be denied.
     seal = make_seal(
@@ -170,17 +160,8 @@ def render(plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str]) -> R
         workdir=plan.workdir,
         labels=image_labels,
     )
-    rendered = _gather(dockerfile, installer, [*filter(None, [torch]), *steps])
-    rendered.files.update(
-        under("stack-checks", stack_checks) | under("state", state) | under("project", _project_files(plan))
-    )
-    rendered.titles.update(
-        {
-            "stack-checks": "Checking torch, Triton and flash-attn",
-            "image-checks": "Checking files, packages and imports",
-        }
-    )
-    return rendered
+    files = _gather(dockerfile, installer, [*filter(None, [torch]), *steps])
+    return files | under("stack-checks", stack_checks) | under("state", state) | under("project", _project_files(plan))
 
 
 def _project_files(plan: Plan) -> Files:

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rocmimg import storage
+from rocmimg.build.context import Files, synchronise
 from rocmimg.build.options import Options
-from rocmimg.build.render import Rendered
+from rocmimg.build.render import FOLDERS
 from rocmimg.engine import BuildRequest, Engine
 from rocmimg.errors import BuildError, RocmimgError, ServiceError
 from rocmimg.network import HostSettings
 from rocmimg.probe.cpus import usable_cpus
-from rocmimg.probe.main import ERROR_MARK
+from rocmimg.probe.main import ERROR_MARK, STEP_MARK
 from rocmimg.progress import Progress
 from rocmimg.report import CheckFailedError, CheckResult, Report
 
@@ -43,35 +44,52 @@ class Runner:
         return storage.cache_dir("logs") / f"{self.key}.log"
 
     @contextlib.contextmanager
-    def context(self, rendered: Rendered, purpose: str = "image") -> Iterator[Callable[[Mapping[str, str]], str]]:
+    def context(self, files: Files, purpose: str = "image") -> Iterator[Callable[[Mapping[str, str]], str]]:
         """Gives a function that builds with extra labels. The folder is kept, so the engine is sent only changes."""
-        folder = storage.cache_dir("contexts") / f"{self.key}-{purpose}"
+        folder, options = storage.cache_dir("contexts") / f"{self.key}-{purpose}", self.options
+        record = folder.with_name(f"{folder.name}.result")
         with storage.locked(folder.with_name(self.key)), storage.scratch() as private:
-            rendered.write(folder)
+            # Taken away first, so that a crash cannot leave it beside a context that it did not come from.
+            last = record.read_text("ascii", "replace") if record.exists() else ""
+            record.unlink(missing_ok=True)
+            if synchronise(folder, files, FOLDERS) or options.builder or options.cache_to:
+                last = ""
+            else:
+                storage.write_text(record, last)
             # As a secret, it is in no layer and no cache key. The daemon cannot see this process's CPU quota.
-            (private / "settings").write_text(json.dumps({"env": self.settings.installer_env(), "jobs": usable_cpus()}))
-            secrets = {"rocmimg": private / "settings"} | (
-                {"ca": Path(self.settings.ca_bundle)} if self.settings.ca_bundle else {}
-            )
-            titles, options = dict(rendered.titles), self.options
-            self.log.write_bytes(b"")
+            settings = {"env": self.settings.installer_env(), "jobs": usable_cpus()}
+            (private / "settings").write_text(json.dumps(settings))
+            secrets = {"rocmimg": private / "settings"}
+            secrets |= {"ca": Path(self.settings.ca_bundle)} if self.settings.ca_bundle else {}
+            started = False
 
             def build(labels: Mapping[str, str]) -> str:
+                nonlocal started
+                # The same bytes gave this image last time, and every step would come from the engine's cache.
+                known = self.engine.inspect(last) if re.fullmatch(r"[0-9a-f]{64}", last) else None
+                if known and labels.items() <= known.labels.items():
+                    return known.id
+                if not started:
+                    self.log.write_bytes(b"")
+                    started = True
                 request = BuildRequest(
                     folder, options.network, secrets, labels, options.builder, options.cache_from, options.cache_to
                 )
-                return self._build(request, titles)
+                storage.write_text(record, image := self._build(request))
+                return image
 
             yield build
 
-    def _build(self, request: BuildRequest, titles: dict[str, str]) -> str:
+    def _build(self, request: BuildRequest) -> str:
         lines: deque[str] = deque(maxlen=LINES_KEPT)
+        announced: set[str] = set()
         with self.log.open("a", encoding="utf-8", buffering=1) as log:
 
             def note(line: str) -> None:
                 log.write(f"{line}\n")
                 lines.append(line)
-                if title := titles.pop(self.engine.stage_started(line) or "", None):
+                if (title := line.partition(STEP_MARK)[2]) and title not in announced:
+                    announced.add(title)  # BuildKit repeats a failed step's output
                     self.progress.step(title)
                 self.progress.output(line)
 
@@ -108,7 +126,7 @@ class Runner:
                     f"the engine stopped during the build ({error})", f"Start it and build again. {where}"
                 )
             cause, output = f"{self.engine.name} build failed", [text for _, text in parsed]
-        start = max((index + 1 for index, text in enumerate(output) if marks and "RUN --mount" in text), default=0)
+        start = max((index + 1 for index, text in enumerate(output) if marks and text.startswith(STEP_MARK)), default=0)
         excerpt = "\n".join(f"  | {text}" for text in output[start:][-LINES_SHOWN:] if text.strip())
         if _NETWORK.search(excerpt) or _NO_NETWORK.search(excerpt):
             return ServiceError(

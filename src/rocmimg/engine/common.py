@@ -71,10 +71,6 @@ class Engine(abc.ABC):
         """The start of the command, with the options that differ between engines."""
 
     @abc.abstractmethod
-    def stage_started(self, line: str) -> str | None:
-        """The Dockerfile stage that a line of build output shows to be at work."""
-
-    @abc.abstractmethod
     def storage_folder(self) -> Path | None:
         """Where images are kept, if that is on this machine."""
 

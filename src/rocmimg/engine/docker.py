@@ -48,10 +48,6 @@ class Docker(Engine):
             raise ServiceError("--builder and --cache-to need docker buildx", "Install the docker-buildx package.")
         return [*self.buildkit, "--progress=plain", *[f"--builder={request.builder}"] * bool(request.builder)]
 
-    def stage_started(self, line: str) -> str | None:
-        match = re.match(r"#\d+ \[([\w.-]+) +\d+/\d+\] RUN", line)
-        return match[1] if match else None
-
     def storage_folder(self) -> Path | None:
         folder = Path(self.call("info", "--format", "{{.DockerRootDir}}").strip())
         is_remote = not os.environ.get("DOCKER_HOST", "unix:").startswith("unix:")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -41,10 +40,6 @@ class Podman(Engine):
 
     def _run_build(self, command: list[str], on_line: Callable[[str], None]) -> int:
         return process.stream(command, on_line, stop=_fail_current_step)
-
-    def stage_started(self, line: str) -> str | None:
-        match = re.search(r"STEP 1/(\d+): FROM \S+ AS ([\w.-]+)", line)
-        return match[2] if match else None
 
     def _transfer_flags(self, reference: Reference) -> list[str]:
         return ["--tls-verify=false"] if allows_plain_http(reference.registry) else []

@@ -73,8 +73,9 @@ def open_package(payload: Tree | Path, subdirectory: str = "") -> Package:
     if isinstance(payload, Tree):
         facts = _read_facts(payload, subdirectory)
     else:  # spares unpacking a large archive on every run
+        depth = 2 + len(Path(subdirectory).parts)
         key = storage.digest(__version__, package.digest, subdirectory)
-        facts = storage.cached_json("manifests", key, lambda: _read_facts(package.tree, subdirectory))
+        facts = storage.cached_json("manifests", key, lambda: _read_facts(unpacked(payload, depth), subdirectory))
     facts["static"] = facts["static"] and Metadata(**facts["static"])
     return replace(package, **facts)
 

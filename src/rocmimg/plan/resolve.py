@@ -146,7 +146,13 @@ class Job:
         roots = [line for line in problem.roots if name_of(Requirement(line)) not in self.fixed]
         preferences = self.previous | self.resolver.preferred.newest
         leaves = [*problem.leaves, *unwanted_names(self.rules.recipe.allow_cuda)]
-        free = replace(problem, leaves=sorted(set(leaves)), roots=roots, excludes=[*problem.excludes, *self.fixed], preferences=preferences)
+        free = replace(
+            problem,
+            leaves=sorted(set(leaves)),
+            roots=roots,
+            excludes=[*problem.excludes, *self.fixed],
+            preferences=preferences,
+        )
         why = ""
         # The second try is for a base with ordinary packages that the index does not have.
         for known in ([stub for stub in problem.stubs if stub.name in self.wants.direct], problem.stubs):

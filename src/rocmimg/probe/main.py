@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-#: Starts the line that says why a step failed, for the host to find in a build log.
+#: These start the lines that say what is being done and why it failed, for the host to find in a build log.
+STEP_MARK = "rocmimg-step: "
 ERROR_MARK = "rocmimg-error: "
 
 
@@ -21,8 +22,10 @@ def main(home: Path) -> int:
     if command == "step":
         from .steps import StepError, run_step
 
+        spec = json.loads(Path(arguments[0], "step.json").read_text("utf-8"))
+        print(STEP_MARK + spec["title"], flush=True)
         try:
-            run_step(Path(arguments[0]))
+            run_step(Path(arguments[0]), spec)
         except StepError as error:
             print(f"{ERROR_MARK}{error}", file=sys.stderr)
             return 1

@@ -5,6 +5,7 @@ The host calls this too. In an image it borrows the `packaging` library that is 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -35,11 +36,16 @@ class Break(NamedTuple):
 
 
 def parse_all(lines: Sequence[str]) -> Iterator[Requirement]:
-    for line in lines:
-        try:
-            yield Requirement(line)
-        except ValueError:  # old metadata that no installer enforces either
-            continue
+    """The results are shared, so copy one before changing it."""
+    return filter(None, map(_parse, lines))
+
+
+@functools.cache
+def _parse(line: str) -> Requirement | None:
+    try:
+        return Requirement(line)
+    except ValueError:  # old metadata that no installer enforces either
+        return None
 
 
 def applies(requirement: Requirement, markers: Mapping[str, str], extras: Collection[str] = ()) -> bool:

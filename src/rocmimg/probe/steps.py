@@ -157,7 +157,7 @@ def _mark_editable(name: str, url: str) -> None:
 
 
 def _unpack(archive: Path, scratch: Path) -> Path:
-    """The host has already unpacked this archive once, and refused it if any member reached outside."""
+    """The host has already read this archive, and refused it if it was too large or a name reached outside."""
     if zipfile.is_zipfile(archive) and not tarfile.is_tarfile(archive):
         shutil.unpack_archive(archive, scratch, "zip")
     else:
@@ -166,8 +166,7 @@ def _unpack(archive: Path, scratch: Path) -> Path:
     return entries[0] if len(entries) == 1 and entries[0].is_dir() else scratch
 
 
-def run_step(folder: Path) -> None:
-    spec = json.loads((folder / "step.json").read_text("utf-8"))
+def run_step(folder: Path, spec: Mapping[str, Any]) -> None:
     step = Step(folder, spec)
     watched = [dist for name, dist in installed().items() if name in spec["watch"]] if spec["watch"] else []
     before = {dist.name: stamps(dist.files(), step.rules) for dist in watched}

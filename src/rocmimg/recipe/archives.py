@@ -17,10 +17,11 @@ MAX_BYTES = 20 << 30
 MAX_MEMBERS = 1_000_000
 
 
-def unpack(archive: Path, target: Path) -> None:
+def unpack(archive: Path, target: Path, depth: int | None = None) -> None:
+    """With `depth`, a tar's files below that many folders are left out."""
     try:
         if tarfile.is_tarfile(archive):
-            _unpack_tar(archive, target)
+            _unpack_tar(archive, target, depth)
         else:
             _unpack_zip(archive, target)
     except (
@@ -49,13 +50,15 @@ def _admit(archive: Path, name: str, count: int, size: int) -> None:
         raise InputError(f"{archive.name} unpacks to more than {limits}", "Check that it is the right archive.")
 
 
-def _unpack_tar(archive: Path, target: Path) -> None:
+def _unpack_tar(archive: Path, target: Path, depth: int | None) -> None:
     # By hand, because Debian 12's Python has no extraction filters. Links come last, so nothing is written through one.
     root, size, links = target.resolve(), 0, []
     with tarfile.open(archive) as tar:
         for count, member in enumerate(tar, 1):
             size += member.size
             _admit(archive, member.name, count, size)
+            if depth is not None and len(PurePosixPath(member.name).parts) > depth + 1:
+                continue
             path = root / member.name
             (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
             if member.issym():

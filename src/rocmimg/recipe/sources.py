@@ -101,6 +101,7 @@ def _intact(digest: str | None) -> Path | None:
     return next((file for file in files if sha256(str(file)) == digest), None)
 
 
-def unpacked(archive: Path) -> Tree:
-    folder = storage.cached_folder("unpacked", sha256(str(archive)), lambda target: archives.unpack(archive, target))
+def unpacked(archive: Path, depth: int | None = None) -> Tree:
+    key = f"{sha256(str(archive))}-{depth}"
+    folder = storage.cached_folder("unpacked", key, lambda target: archives.unpack(archive, target, depth))
     return Tree(archives.top_folder(folder), archive.name)

@@ -6,10 +6,13 @@ import argparse
 import json
 from pathlib import Path
 
+from ..main import STEP_MARK
 from ..sbom import bill_of_materials
 from .catalogue import IDS
 from .model import FAILED, Expected
 from .runner import run_checks, stored_expectations
+
+TITLES = {"stack": "Checking torch, Triton and flash-attn", "image": "Checking files, packages and imports"}
 
 
 def main(home: Path, arguments: list[str]) -> int:
@@ -27,6 +30,8 @@ def main(home: Path, arguments: list[str]) -> int:
     expected = Expected(**stored)
     expected.skip += options.skip_check
     phases = [options.phase] if options.phase else ["stack", "image", *["gpu"] * options.gpu]
+    if options.reports:
+        print(STEP_MARK + TITLES[options.phase], flush=True)
     report = run_checks(home, expected, phases)
 
     if options.reports:

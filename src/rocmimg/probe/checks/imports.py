@@ -30,7 +30,7 @@ os._exit(0)
 
 
 def _import_each(names: list[str]) -> dict[str, Outcome]:
-    with ThreadPoolExecutor(min(usable_cpus(), 8)) as pool:
+    with ThreadPoolExecutor(min(2 * usable_cpus(), 8)) as pool:
         outcomes = pool.map(lambda name: run_python(["-c", IMPORT, name], SECONDS_EACH), names)
         return dict(zip(names, outcomes, strict=True))
 

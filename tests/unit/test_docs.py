@@ -1,0 +1,82 @@
+"""The manual's examples work, and it leaves nothing out."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rocmimg import __version__
+from rocmimg.cli.main import cli as program
+from rocmimg.probe.checks.catalogue import IDS
+from rocmimg.recipe.load import load_target
+from rocmimg.recipe.model import json_schema
+
+ROOT = Path(__file__).parents[2]
+PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def examples(language):
+    return [block for text in PAGES.values() for block in re.findall(rf"(?s)```{language}\n(.*?)```", text)]
+
+
+@pytest.mark.parametrize("text", examples("toml"), ids=range(len(examples("toml"))))
+def test_recipe_examples_load(tmp_path, text):
+    (tmp_path / "rocmimg.toml").write_text(text)
+    assert load_target(str(tmp_path)).for_arch("gfx942").base
+
+
+def test_command_examples_parse():
+    lines = [line for block in examples("sh") for line in block.splitlines() if line.startswith("rocmimg ")]
+    assert len(lines) > 15
+    for line in lines:
+        _, name, *arguments = shlex.split(line, comments=True)
+        program.commands[name].make_context(name, arguments)
+
+
+def test_python_example_runs():
+    (code,) = examples("python")
+    exec(code, {})
+
+
+def test_every_command_key_and_check_is_described():
+    schema = json_schema()
+    keys = {key for table in (schema, *schema["$defs"].values()) for key in table["properties"]}
+    for page, names in (("commands", program.commands), ("recipes", keys), ("checks", IDS)):
+        assert [name for name in names if not re.search(rf"`{name}[` ]", PAGES[ROOT / f"docs/{page}.md"])] == []
+
+
+def test_links_lead_somewhere():
+    for path, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
+            target = (path.parent / file if file else path).read_text()
+            assert not anchor or re.search(rf"(?mi)^#+ {anchor.replace('-', ' ')}$", target), (path, file, anchor)
+
+
+def test_version_completion_and_a_light_start(cli):
+    assert cli("--version").out == f"rocmimg, version {__version__}\n"
+    words = {"_ROCMIMG_COMPLETE": "bash_complete", "COMP_WORDS": "rocmimg build sky", "COMP_CWORD": "2"}
+    start = [sys.executable, "-X", "importtime", "-m", "rocmimg", "list"]
+    assert subprocess.run(start, env=os.environ | words, capture_output=True, text=True).stdout == "plain,skyrl\n"
+    listed = subprocess.run(start, capture_output=True, text=True, check=True)
+    assert not re.search(r"\| +(pydantic|rich|requests|jinja2|tomlkit)$", listed.stderr, re.MULTILINE)
+    assert "\x1b" not in listed.stdout
+
+
+@pytest.mark.parametrize(("variables", "coloured"), [({}, True), ({"NO_COLOR": "1"}, False)])
+def test_colour_on_a_terminal(variables, coloured):
+    ours, theirs = os.openpty()
+    env = {name: value for name, value in os.environ.items() if name != "NO_COLOR"} | variables
+    subprocess.run([sys.executable, "-m", "rocmimg", "prune", ROOT / "docs"], stderr=theirs, env=env)
+    assert (b"\x1b[31merror:" in os.read(ours, 9999)) == coloured
+
+
+def test_traceback_only_with_debug():
+    for flags, shown in (([], False), (["--debug"], True)):
+        ran = subprocess.run(
+            [sys.executable, "-m", "rocmimg", "prune", ROOT / "docs", *flags], capture_output=True, text=True
+        )
+        assert (ran.returncode, "Traceback" in ran.stderr) == (2, shown)
