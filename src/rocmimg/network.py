@@ -5,6 +5,7 @@ from __future__ import annotations
 import configparser
 import hashlib
 import io
+import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
-from rocmimg import __version__, secrets
+from rocmimg import __version__, secrets, storage
 from rocmimg.config import config_home
 from rocmimg.errors import InputError, ServiceError
 from rocmimg.textfiles import read_text, read_toml
@@ -77,6 +78,15 @@ class HostSettings:
         """For uv, here and in the build. It may hold credentials, so it travels only as a secret."""
         indexes = {"UV_DEFAULT_INDEX": self.default_index, "UV_INDEX": " ".join(self.extra_indexes)}
         return self.variables | {name: value for name, value in indexes.items() if value}
+
+    def build_secrets(self, folder: Path, jobs: int | None = None) -> dict[str, Path]:
+        """The files that a build mounts, by id. They are in no layer and no cache key."""
+        found = {"ca": Path(self.ca_bundle)} if self.ca_bundle else {}
+        if settings := {key: value for key, value in {"env": self.installer_env(), "jobs": jobs}.items() if value}:
+            folder.chmod(0o700)
+            found["rocmimg"] = folder / f"{storage.digest(self.indexes)[:16]}.json"
+            storage.write_text(found["rocmimg"], json.dumps(settings))
+        return found
 
     def credentials_for(self, url: str) -> tuple[str, str] | None:
         for entry in filter(None, (self.default_index, *self.extra_indexes)):

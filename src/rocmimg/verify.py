@@ -85,7 +85,9 @@ def _protected_here(inventory: Inventory, keep: Sequence[str]) -> list[str]:
     here = Path.cwd()
     dists = inventory.distributions
     ours = [
-        name for name, dist in dists.items() if dist.kind == "editable" and Path(dist.location).is_relative_to(here)
+        name
+        for name, dist in dists.items()
+        if dist.kind == "editable" and here.name and Path(dist.location).is_relative_to(here)
     ]
     return [
         name

@@ -12,7 +12,9 @@ from tests.support.packages import project_files, write_files
 def pytest_collection_modifyitems(items):
     """Keeps on one worker the tests that share the TRL image, and those that count Podman's working containers."""
     for item in items:
-        if "podman" in item.name:
+        if "make_images" in item.name or item.name == "test_skyrl":  # groups start first, and these take longest
+            item.add_marker(pytest.mark.xdist_group("long"))
+        elif "podman" in item.name:
             item.add_marker(pytest.mark.xdist_group("podman"))
         elif "trl" in item.fixturenames or "trl" in getattr(getattr(item, "callspec", None), "params", {}).values():
             item.add_marker(pytest.mark.xdist_group("trl"))

@@ -107,7 +107,13 @@ BROKEN = [
     ("imports", "sglang", [], "aiter: (killed by SIGABRT). Add", ABORTING),
     ("imports", "wheels", SHADOW, "empty namespace package at /srv/job/engine", ["--import=engine"]),
     ("shadowing", "wheels", SHADOW, "empty namespace package /srv/job/engine, not /src/engine", []),
-    ("shadowing", "wheels", ["RUN mkdir /srv/job; touch /srv/job/triton.py", "WORKDIR /srv/job"], "not the protected", []),
+    (
+        "shadowing",
+        "wheels",
+        ["RUN mkdir /srv/job; touch /srv/job/triton.py", "WORKDIR /srv/job"],
+        "not the protected",
+        [],
+    ),
     ("seal", "trl", ["RUN rm /etc/uv/uv.toml"], "/etc/uv/uv.toml no longer has", []),
     ("seal", "trl", ["ENV PIP_CONSTRAINT=/dev/null"], "PIP_CONSTRAINT is set", []),
 ]

@@ -68,7 +68,9 @@ def test_make_images_publishes_skips_pulls_verifies_and_runs(app, index, tmp_pat
         assert not [name for name in tags() if name.startswith(host)]
 
         listed = rocmimg("tags", "one", "--registry", registry, "--json", env=env).json["tags"]
-        assert [entry["tag"] for entry in listed] == execute("crane", "ls", f"{registry}/one", env=env).out.split()
+        assert [entry["tag"] for entry in listed] == sorted(
+            execute("crane", "ls", f"{registry}/one", env=env).out.split()
+        )
         manifest = json.loads(execute("crane", "manifest", f"{registry}/one:gfx942", env=env).out)
         assert (listed[0]["arch"], listed[0]["size"]) == ("gfx942", sum(layer["size"] for layer in manifest["layers"]))
         assert (listed[0]["versions"]["torch"], "triton-host" in listed[0]["not_checked"]) == ("2.13.0+rocm7.2", True)

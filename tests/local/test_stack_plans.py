@@ -93,7 +93,8 @@ def test_plans_without_cuda_and_renders(planned, tmp_path, stack, arch):
     assert not set(locked(plan)) & set(plan.protected)
     for name, version in plan.inventory.versions.items():
         if plan.versions.get(name) != version:
-            assert any(words in finding(plan, "changed", name).reason for words in ("needs", "asks for", "replaces"))
+            row = finding(plan, "changed", name)
+            assert any(words in row.reason for words in ("needs", "asks for", "replaces")), row
     WHAT_MUST_HOLD.get(stack, lambda _: None)(plan)
 
     (tmp_path / "fingerprints").touch()

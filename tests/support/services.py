@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.standin import images
@@ -149,15 +150,18 @@ def main():
                 stack.enter_context(private_docker())
         if engine == "docker":
             provide_buildx()
-        for name in images.NAMES if options.everything else options.standin:
+        for name in ["wheels"] if options.everything else options.standin:
             images.ensure(name, engine)
         if options.everything:
-            apt_install("git", "procps", "docker-registry")
+            apt_install("git", "procps", "docker-registry", "squashfs-tools")
             provide_podman()
-            images.copy_to_podman("wheels")
-            apt_install("squashfs-tools")
-            for tool in ("crane", "actionlint", "apptainer"):
-                os.environ["PATH"] += f"{os.pathsep}{conda_tool(tool)}/bin"
+            with ThreadPoolExecutor(1) as pool:
+                copied = pool.submit(images.copy_to_podman, "wheels")
+                for name in images.NAMES:
+                    images.ensure(name)
+                for tool in ("crane", "actionlint", "apptainer"):
+                    os.environ["PATH"] += f"{os.pathsep}{conda_tool(tool)}/bin"
+                copied.result()
             for name in ("docker", "podman"):
                 stack.enter_context(tidying(name))
         return subprocess.run(options.command).returncode

@@ -175,3 +175,14 @@ def test_project_cannot_reach_outside_its_folder(plan, tmp_path):
     (tmp_path / "app/requirements.txt").symlink_to(tmp_path / "secret/list.txt")
     with pytest.raises(InputError, match="outside the project"):
         plan(files={})
+
+
+@pytest.mark.parametrize("line", ['name = "Mon projet é"', 'name = ""', ""])
+def test_project_without_a_valid_name_is_bad_input(plan, line):
+    with pytest.raises(InputError, match="is not a package's name"):
+        plan(files={"pyproject.toml": f'[project]\n{line}\nversion = "1"\n'})
+
+
+def test_debian_package_with_an_odd_name_or_version_does_not_stop_the_plan(plan):
+    base = modelled(Installed("distro-info", "1.1build1", kind="system"), Installed("odd name", "1.0", kind="system"))
+    assert locked(plan("a", base=base)) == {"a": "2.0"}

@@ -173,7 +173,9 @@ def test_add_does_not_blind_the_resolver_to_third_parties(plan, index):
     index.wheel("numpy", "1.26.4")
     index.wheel("scipy", "1.15", ["numpy>=1.23"])
     base = modelled(NUMPY, Installed("scipy", "1.18", ["numpy>=2"]), Installed("vllm", "0.23", ["numpy>=2", "scipy"]))
-    assert locked(plan(base=base, recipe={"add": ["numpy<2"]})) == {"numpy": "1.26.4", "scipy": "1.15"}
+    result = plan(base=base, recipe={"add": ["numpy<2"]})
+    assert locked(result) == {"numpy": "1.26.4", "scipy": "1.15"}
+    assert finding(result, "changed", "scipy").reason == "1.18 needs numpy>=2"
 
 
 def test_override_prints_each_requirement_that_it_overrules(plan, index):

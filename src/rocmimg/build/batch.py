@@ -85,7 +85,11 @@ def _already_published(job: Job) -> list[str]:
     from rocmimg.registry.publishing import reuse_published
 
     base = Reference.parse(job.base_name)
-    digest = None if base.is_local else job.locked_base_digest or base.digest or Client(base.registry).digest(base)
+    here = job.engine.inspect(job.base_name)
+    if base.is_local or (here and not here.digests):
+        digest = None
+    else:
+        digest = job.locked_base_digest or base.digest or Client(base.registry).digest(base)
     # Should it come to a build, it is on the base that was hashed, whatever this machine has under that tag.
     job.options = replace(options, base_digest=digest)
     inputs = job.inputs_digest(digest or job.base.digest or job.base.image.id, job.committed_lock)
@@ -105,8 +109,9 @@ def build_one(target: Target, arch: str, options: Options, progress: Progress) -
             outcome.status, outcome.tags = SKIPPED, published
         else:
             job.warn_of_findings()
+            outcome.log = job.log
             built = job.build()
-            outcome.id, outcome.tags, outcome.report, outcome.log = built.id, built.tags, built.report, built.log
+            outcome.id, outcome.tags, outcome.report = built.id, built.tags, built.report
             if options.push:
                 from rocmimg.registry.publishing import push
 

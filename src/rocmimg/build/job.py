@@ -44,7 +44,6 @@ class Built:
     id: str
     tags: Sequence[str]
     report: Report
-    log: Path
 
 
 class Job:
@@ -114,6 +113,10 @@ class Job:
         return Runner(
             self.engine, self.settings, self.options, self.progress, f"{self.recipe.name}-{self.arch}-{self._key}"
         )
+
+    @property
+    def log(self) -> Path:
+        return self._runner.log
 
     @cached_property
     def plan(self) -> Plan:
@@ -227,6 +230,12 @@ class Job:
             synchronise(folder, rendered, FOLDERS)
         self._warn_if_local_base("Dockerfile")
 
+    def lasting_secrets(self) -> list[str]:
+        """Values for --secret, for building a rendered context later. They stay out of the context itself."""
+        return [
+            f"id={name},src={path}" for name, path in self.settings.build_secrets(storage.cache_dir("secrets")).items()
+        ]
+
     def tags(self) -> list[str]:
         registry, name = self.options.registry, self.recipe.name
         published = published_names(registry, name, self.arch, self._inputs) if registry else ()
@@ -250,4 +259,4 @@ class Job:
             for tag in (tags := self.tags()):
                 self.engine.tag(image, tag)
         note_own_build(image)
-        return Built(self.recipe.name, self.arch, image, tags, report, self._runner.log)
+        return Built(self.recipe.name, self.arch, image, tags, report)

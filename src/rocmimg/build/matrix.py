@@ -42,10 +42,10 @@ def bake(jobs: Sequence[Job], folder: Path) -> dict[str, Any]:
 
     targets = {}
     for job in jobs:
-        key, bundle = _key(job.target, job.arch), job.settings.ca_bundle
+        key = _key(job.target, job.arch)
         job.render_to(folder / key)
         entry: dict[str, Any] = {"context": literal(folder / key), "tags": job.tags()}
-        entry |= {"secret": [literal(f"id=ca,src={bundle}")]} if bundle else {}
+        entry["secret"] = list(map(literal, job.lasting_secrets()))
         targets[key] = entry | ({"network": job.options.network} if job.options.network else {})
     return {"group": {"default": {"targets": list(targets)}}, "target": targets}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -56,11 +55,7 @@ class Runner:
                 last = ""
             else:
                 storage.write_text(record, last)
-            # As a secret, it is in no layer and no cache key. The daemon cannot see this process's CPU quota.
-            settings = {"env": self.settings.installer_env(), "jobs": usable_cpus()}
-            (private / "settings").write_text(json.dumps(settings))
-            secrets = {"rocmimg": private / "settings"}
-            secrets |= {"ca": Path(self.settings.ca_bundle)} if self.settings.ca_bundle else {}
+            secrets = self.settings.build_secrets(private, usable_cpus())  # a daemon cannot see our CPU quota
             started = False
 
             def build(labels: Mapping[str, str]) -> str:

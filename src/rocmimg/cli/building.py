@@ -71,7 +71,7 @@ def render(target: str, arch: str, output: Path, as_json: bool, **options: Any) 
         job.warn_of_findings()
     command = [job.engine.name, "build", "-t", f"{job.recipe.name}:{job.arch}"]
     command += [f"--network={job.options.network}"] if job.options.network else []
-    command += [f"--secret=id=ca,src={job.settings.ca_bundle}"] if job.settings.ca_bundle else []
+    command += [f"--secret={secret}" for secret in job.lasting_secrets()]
     command.append(str(output.absolute()))
     if as_json:
         show_json({"context": str(output.absolute()), "command": command})

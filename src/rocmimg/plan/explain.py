@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from packaging.requirements import Requirement
@@ -118,6 +118,8 @@ class Explainer:
                 for need in self._demands(parent, name)
                 if not satisfies(old.version, need)
             ]
+        if not causes:
+            causes = [f"{old.version} needs {shown(need)}" for need in self._unmet(parse_all(old.requires))]
         reason = (
             "; ".join(dict.fromkeys(causes))
             or "its old release does not suit what else changed, or the lock has this one"
@@ -126,20 +128,26 @@ class Explainer:
             reason += f"; this breaks {', '.join(broken)}"
         return Finding(CHANGED, name, f"{name} {old.version} -> {pin.version}", reason, warning=bool(broken))
 
+    def _unmet(self, requirements: Iterable[Requirement]) -> Iterator[Requirement]:
+        """Those that the chosen versions rule out."""
+        for need in requirements:
+            name = name_of(need)
+            if (
+                name in self.versions
+                and applies(need, self.inventory.markers)
+                and not satisfies(self.versions[name], need, protected=name in self.fixed)
+            ):
+                yield need
+
     def _held_back(self, name: str, newest: str) -> Finding:
         causes = []
-        for need in self._requirements(name, newest):
+        for need in self._unmet(self._requirements(name, newest)):
             other = name_of(need)
-            if (
-                applies(need, self.inventory.markers)
-                and other in self.versions
-                and not satisfies(self.versions[other], need, protected=other in self.fixed)
-            ):
-                holders = [
-                    parent for parent in (self.pins[other].via if other in self.pins else ()) if parent in self.fixed
-                ]
-                holder = "the base has" if other in self.fixed else f"{' and '.join(holders) or 'the rest'} keeps it at"
-                causes.append(f"{newest} needs {shown(need)}, and {holder} {self.versions[other]}")
+            holders = [
+                parent for parent in (self.pins[other].via if other in self.pins else ()) if parent in self.fixed
+            ]
+            holder = "the base has" if other in self.fixed else f"{' and '.join(holders) or 'the rest'} keeps it at"
+            causes.append(f"{newest} needs {shown(need)}, and {holder} {self.versions[other]}")
         for parent in [] if causes else self.pins[name].via:
             causes += [
                 f"{parent} needs {shown(need)}" for need in self._demands(parent, name) if not satisfies(newest, need)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
+from packaging.utils import InvalidName, canonicalize_name
 
 from rocmimg.errors import InputError, nearest
 from rocmimg.plan.requirements_file import parse_requirement
@@ -89,7 +89,13 @@ class Manifest:
     @property
     def name(self) -> str | None:
         name = self.get(str, "project", "name")
-        return canonicalize_name(name) if name else self.released.name if self.released else None
+        if not name and not self.get(dict, "project").keys() & {"dependencies", "version", "dynamic"}:
+            return self.released.name if self.released else None
+        try:
+            return canonicalize_name(name, validate=True)
+        except InvalidName as error:
+            hint = "Give [project] a name of letters, digits, dots and dashes."
+            raise InputError(f"{self.path}: project.name {name!r} is not a package's name", hint) from error
 
     @property
     def released(self) -> Metadata | None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
+from packaging.utils import canonicalize_name, is_normalized_name
 from packaging.version import Version
 
 from rocmimg.inventory import Installed, Inventory
@@ -50,7 +50,7 @@ def make_stubs(
     """
     stubs = {stub.name: stub for stub in bare_stubs(fixed)}
     for dist in inventory.distributions.values():
-        if is_valid(dist.version):
+        if is_valid(dist.version) and is_normalized_name(dist.name):
             lines = list(_base_requirements(dist, inventory, fixed, own_pins))
             version = stub_version(dist.version, fixed=dist.name in fixed)
             stubs[dist.name] = Metadata(dist.name, version, lines, extras=extras_in(dist.requires))
