@@ -11,6 +11,7 @@ import subprocess
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -69,8 +70,22 @@ def stream(
         return child.wait()
 
 
-def interrupt_threads() -> None:
-    """Pass Ctrl-C on to other threads, whose `run` or `stream` then raises KeyboardInterrupt."""
+@contextlib.contextmanager
+def thread_pool(size: int) -> Iterator[ThreadPoolExecutor]:
+    """Passes Ctrl-C on to its threads, whose `run` or `stream` then raises KeyboardInterrupt."""
+    with ThreadPoolExecutor(size) as pool:
+        try:
+            yield pool
+        except KeyboardInterrupt:
+            closing = threading.Thread(target=pool.shutdown, kwargs={"cancel_futures": True})
+            closing.start()
+            while closing.is_alive():
+                _interrupt_other_threads()
+                closing.join(0.1)
+            raise
+
+
+def _interrupt_other_threads() -> None:
     for child, (thread, stop) in list(_running.items()):
         if thread is not threading.current_thread() and thread not in _stopping:
             _stopping.add(thread)  # what it starts from now on is its clean-up

@@ -28,7 +28,6 @@ def assert_seal_holds(image, index, *flags):
         f"--volume={find_uv_bin()}:/usr/bin/uv:ro",
         "--env=PIP_BREAK_SYSTEM_PACKAGES=1",
         "--env=UV_BREAK_SYSTEM_PACKAGES=1",
-        "--env=UV_SYSTEM_PYTHON=1",
     ]
     report = shell(
         image,
@@ -96,7 +95,7 @@ def test_vllm_like_base(app, index):
         shell(project.tag, "uv run -q --active --no-sync python -c 'import torch; print(torch.version.hip)'")
         == "7.2.53211"
     )
-    assert_seal_holds(project.tag, index)
+    assert_seal_holds(project.tag, index, "--env=UV_SYSTEM_PYTHON=1")
 
 
 def test_base_with_a_user_and_its_own_uv_settings(app, index):

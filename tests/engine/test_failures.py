@@ -70,6 +70,16 @@ def start_slow_build(project, *flags):
     pytest.fail("".join(seen))
 
 
+def test_interrupting_several_builds_stops_them_all(app):
+    base = derive(tag("wheels"), f"LABEL test={os.urandom(4).hex()}")
+    project = app(base=base, recipe={"shell": [{"run": "echo now waiting {arch}; sleep 600", "when": "before"}]})
+    before = traces(project, "docker")
+    with start_slow_build(project, "--arch=gfx950", "--arch=gfx90a") as build:
+        build.send_signal(signal.SIGINT)
+        build.communicate(timeout=120)
+    assert (build.returncode, traces(project, "docker")) == (130, before)
+
+
 def waiting_processes(mark):
     return subprocess.run(["pgrep", "-f", f"sleep 600.{mark}"], capture_output=True, text=True).stdout.split()
 

@@ -186,3 +186,11 @@ def test_project_without_a_valid_name_is_bad_input(plan, line):
 def test_debian_package_with_an_odd_name_or_version_does_not_stop_the_plan(plan):
     base = modelled(Installed("distro-info", "1.1build1", kind="system"), Installed("odd name", "1.0", kind="system"))
     assert locked(plan("a", base=base)) == {"a": "2.0"}
+
+
+def test_password_in_the_recipe_reaches_neither_manifest_nor_lock_nor_source(plan, index):
+    url = index.add("elsewhere", *wheel("a", "3.0")).replace("//", "//me:hunter22@")
+    result = plan("a", recipe={"add": [f"a @ {url}"]})
+    assert result.versions["a"] == "3.0"
+    assert "hunter22" not in result.wants.pruned["pyproject.toml"].text + result.lock.dumps() + str(result.to_json())
+    assert "rocmimg.toml" not in result.source.files

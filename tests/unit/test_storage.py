@@ -1,6 +1,8 @@
 """Archives, source trees, contexts and caches: nothing escapes, nothing goes stale, nothing is lost."""
 
+import datetime
 import errno
+import hashlib
 import io
 import json
 import os
@@ -16,6 +18,9 @@ from rocmimg.errors import InputError
 from rocmimg.inventory import Inventory
 from rocmimg.launch.images import Launch
 from rocmimg.plan.lock import read_lock
+from rocmimg.plan.manifest import Metadata
+from rocmimg.plan.resolver import inputs_digest
+from rocmimg.plan.uv import Problem
 from rocmimg.recipe import archives
 from rocmimg.recipe.load import load_target
 from rocmimg.recipe.tree import Tree
@@ -176,3 +181,15 @@ def test_newer_formats_are_refused(tmp_path):
             read()
     with pytest.raises(InputError, match="is not a lock"):
         read_lock(tmp_path / "cut.lock")
+
+
+def test_hash_of_a_locks_inputs_is_that_of_format_1():
+    stubs = [Metadata("torch", "2.10.0+base", ["sympy"])]
+    problem = Problem(["a>=1"], stubs=stubs, leaves=["nixl", "b"], exclude_newer=datetime.date(2026, 7, 22))
+    fields = {
+        "exclude_newer": "2026-07-22",
+        "leaves": ["b"],
+        "roots": ["a>=1"],
+        "stubs": [["torch", "2.10.0+base", ["sympy"]]],
+    }
+    assert inputs_digest(["target"], problem) == hashlib.sha256(json.dumps([["target"], fields]).encode()).hexdigest()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from rocmimg import storage
 from rocmimg.engine import Engine, Image
 from rocmimg.environments import ImageEnvironment
-from rocmimg.errors import InputError, ServiceError
+from rocmimg.errors import InputError, RocmimgError
 from rocmimg.plan.lock import LockedBase
 from rocmimg.progress import Progress
 from rocmimg.reference import Reference
@@ -42,20 +42,22 @@ class Base:
 
     @contextlib.contextmanager
     def pinned_for_build(self, engine: Engine) -> Iterator[None]:
-        """A failed build takes the local name away again, unless another build is using it."""
-        with storage.locked(storage.cache_dir("bases") / self.image.id, shared=True) as lock:
-            is_new = not self.digest and engine.inspect(self.pinned) is None
-            if is_new:
+        """A new local name stays only if a build on it succeeds. The last of several to fail takes it away."""
+        provisional = storage.cache_dir("bases") / f"{engine.name}-{self.image.id}"
+        with storage.locked(provisional, shared=True) as lock:
+            if not self.digest and engine.inspect(self.pinned) is None:
+                provisional.touch()
                 engine.tag(self.image.id, self.pinned)
             try:
                 yield
             except BaseException:
                 # If the engine is gone the name has to stay; the first error is the one to report.
-                with contextlib.suppress(BlockingIOError, ServiceError):
+                with contextlib.suppress(BlockingIOError, RocmimgError):
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    if is_new and len(engine.require(self.pinned).tags) > 1:
+                    if provisional.exists() and len(engine.require(self.pinned).tags) > 1:
                         engine.untag(self.pinned)
                 raise
+            provisional.unlink(missing_ok=True)
 
 
 def obtain(engine: Engine, name: str, progress: Progress, digest: str | None = None) -> Base:

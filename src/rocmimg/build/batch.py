@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -136,16 +135,9 @@ def build_all(
     options = options.with_registry()
     if jobs == 1 or len(pairs) == 1:
         return [build_one(target, arch, options, progress_for(f"{target.name}/{arch}")) for target, arch in pairs]
-    with ThreadPoolExecutor(jobs) as pool:
+    with process.thread_pool(jobs) as pool:
         futures = [
             pool.submit(build_one, target, arch, options, progress_for(f"{target.name}/{arch}"))
             for target, arch in pairs
         ]
-        try:
-            return [future.result() for future in futures]
-        except KeyboardInterrupt:
-            pool.shutdown(wait=False, cancel_futures=True)
-            while not all(future.done() for future in futures):
-                process.interrupt_threads()
-                time.sleep(0.1)
-            raise
+        return [future.result() for future in futures]

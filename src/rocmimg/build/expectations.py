@@ -8,7 +8,7 @@ from dataclasses import asdict
 from rocmimg.inventory import Inventory
 from rocmimg.plan import constraints
 from rocmimg.plan.findings import KEPT
-from rocmimg.plan.planner import Plan
+from rocmimg.plan.model import Plan
 from rocmimg.plan.rules import by_name
 from rocmimg.plan.seal import Seal
 from rocmimg.policy import load_policy

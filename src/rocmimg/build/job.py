@@ -24,8 +24,10 @@ from rocmimg.inventory import take_inventory
 from rocmimg.names import local_name, published_names
 from rocmimg.network import HostSettings
 from rocmimg.plan.lock import Lock, read_lock
-from rocmimg.plan.planner import Plan, make_plan, plan_torch
+from rocmimg.plan.model import Plan
+from rocmimg.plan.planner import make_plan
 from rocmimg.plan.resolver import Resolver
+from rocmimg.plan.torch_index import plan_torch
 from rocmimg.plan.uv import Uv
 from rocmimg.policy import load_policy
 from rocmimg.progress import Progress

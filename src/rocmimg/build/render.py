@@ -24,7 +24,7 @@ from rocmimg.environments import probe_files
 from rocmimg.errors import InputError
 from rocmimg.inventory import BASE_FINGERPRINTS
 from rocmimg.plan.lock import Resolution
-from rocmimg.plan.planner import Plan
+from rocmimg.plan.model import Plan
 from rocmimg.plan.seal import make_seal, unset_hook
 from rocmimg.plan.uv import Uv
 from rocmimg.probe.checks.runner import EXPECTED

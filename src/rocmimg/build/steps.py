@@ -14,8 +14,8 @@ from rocmimg.build.context import Files, digest_of
 from rocmimg.errors import InputError
 from rocmimg.plan.components import PlannedComponent, patch_file
 from rocmimg.plan.lock import LockedPackage
+from rocmimg.plan.model import WORKSPACE, Plan
 from rocmimg.plan.packages import Package, build_env
-from rocmimg.plan.planner import WORKSPACE, Plan
 from rocmimg.policy import load_policy
 from rocmimg.probe.seal import IMAGE_STATE
 from rocmimg.recipe.tree import Tree

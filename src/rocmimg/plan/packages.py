@@ -14,9 +14,10 @@ from urllib.parse import urlsplit
 from packaging.requirements import Requirement
 
 from rocmimg import __version__, storage
+from rocmimg.downloads import RemoteFile
 from rocmimg.environments import Environment
 from rocmimg.errors import BuildError, InputError, RefusedError
-from rocmimg.network import HostSettings, RemoteFile
+from rocmimg.network import HostSettings
 from rocmimg.plan.lock import Resolution
 from rocmimg.plan.manifest import Manifest, Metadata
 from rocmimg.plan.resolver import Resolver, additions, refuse_unwanted, unwanted_names

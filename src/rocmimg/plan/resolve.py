@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from rocmimg.errors import BuildError, RefusedError
+from rocmimg import process
+from rocmimg.errors import BuildError, InputError, RefusedError
 from rocmimg.plan import stubs
 from rocmimg.plan.constraints import is_valid
 from rocmimg.plan.explain import Explainer, behind
@@ -28,7 +28,7 @@ MOST_RETRIES = 40
 
 
 @dataclass
-class Job:
+class Solver:
     workshop: Workshop
     wants: Wants
     components: Sequence[Metadata]
@@ -95,7 +95,7 @@ class Job:
 
     def _solve(self, problem: Problem) -> Resolution:
         self.workshop.fetcher.progress.step("Resolving")
-        with ThreadPoolExecutor(1) as pool:
+        with process.thread_pool(1) as pool:
             unhindered = pool.submit(self._without_the_base, problem)
             pins = self._first_answer(problem)
             refuse_unwanted(
@@ -158,7 +158,7 @@ class Job:
         for known in ([stub for stub in problem.stubs if stub.name in self.wants.direct], problem.stubs):
             try:
                 pins = self.solve(replace(free, stubs=known)) if roots else {}
-            except (RefusedError, BuildError) as error:
+            except (RefusedError, BuildError, InputError) as error:
                 why = str(error).splitlines()[0]
             else:
                 return additions(pins, replace(free, stubs=known))

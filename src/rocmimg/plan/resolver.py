@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from rocmimg import storage
 from rocmimg.errors import RefusedError
@@ -18,6 +18,15 @@ def stale_lock(what: str) -> RefusedError:
     return RefusedError(
         f"the lock is out of date: {what}", "Run `rocmimg lock` and commit it, or build without --locked."
     )
+
+
+def inputs_digest(target: Sequence[str], problem: Problem) -> str:
+    """Stored in locks, so it must outlast releases: a new field counts only when set, and the policy's lists never."""
+    index = problem.index and without_credentials(problem.index)
+    leaves = sorted(set(problem.leaves).difference(unwanted_names(())))
+    stubs = [(stub.name, stub.version, stub.requires) for stub in problem.stubs]
+    fields = vars(problem) | {"preferences": None, "index": index, "leaves": leaves, "stubs": stubs}
+    return storage.digest(target, {name: value for name, value in fields.items() if value})
 
 
 @dataclass
@@ -42,8 +51,7 @@ class Resolver:
 
     def remembered(self, what: str, problem: Problem, solve: Callable[[], Resolution]) -> Resolution:
         """The lock's answer to this very problem, or else a new one."""
-        index = problem.index and without_credentials(problem.index)
-        inputs = storage.digest(self.uv.target, replace(problem, preferences={}, index=index))
+        inputs = inputs_digest(self.uv.target, problem)
         if inputs not in self._answers:
             if self.frozen:
                 raise stale_lock(f"{what} changed")

@@ -16,7 +16,7 @@ from rocmimg.plan.findings import DROPPED, KEPT, NO_OBJECTION, OVERRIDDEN, Findi
 from rocmimg.policy import load_policy
 from rocmimg.probe.requirements import satisfies
 from rocmimg.recipe.model import Recipe
-from rocmimg.secrets import redact
+from rocmimg.secrets import redact, without_credentials
 
 _CUDA_LABEL = re.compile(r"\+cu(da)?\.?\d[\w.]*")
 
@@ -122,7 +122,8 @@ class Rules:
             )
         if shown(wanted) == shown(requirement):
             return Verdict(Finding(KEPT, name, shown(requirement), NO_OBJECTION), requirement, requirement)
-        return Verdict(Finding(OVERRIDDEN, name, shown(requirement), reason), wanted, wanted)
+        written = changed(wanted, str(wanted.specifier), wanted.url and without_credentials(wanted.url))
+        return Verdict(Finding(OVERRIDDEN, name, shown(requirement), reason), written, wanted)
 
 
 def changed(requirement: Requirement, specifier: str, url: str | None = None) -> Requirement:

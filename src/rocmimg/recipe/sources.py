@@ -8,8 +8,9 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from rocmimg import storage
+from rocmimg.downloads import download
 from rocmimg.errors import InputError, RefusedError
-from rocmimg.network import HostSettings, download
+from rocmimg.network import HostSettings
 from rocmimg.probe.fingerprints import sha256
 from rocmimg.progress import Progress
 from rocmimg.recipe import archives, git

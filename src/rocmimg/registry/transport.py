@@ -13,8 +13,9 @@ import requests
 
 from rocmimg import secrets
 from rocmimg.config import allows_plain_http
+from rocmimg.downloads import TIMEOUT_SECONDS, http_session
 from rocmimg.errors import ServiceError
-from rocmimg.network import TIMEOUT_SECONDS, HostSettings, http_session
+from rocmimg.network import HostSettings
 from rocmimg.reference import DOCKER_HUB
 from rocmimg.registry.credentials import Credentials, stored_credentials
 
