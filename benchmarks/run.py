@@ -20,7 +20,10 @@ from tests.support.containers import CA_BUNDLE, derive, docker, execute, inspect
 from tests.support.system import HOME, say
 
 ROCMIMG = Path(sys.executable).with_name("rocmimg")
-EMPTY_DOWNLOAD_CACHE = "RUN --mount=type=cache,id=rocmimg-uv,target=/cache find /cache -mindepth 1 -delete"
+EMPTY_DOWNLOAD_CACHES = [
+    f"RUN --mount=type=cache,id={name},target=/cache find /cache -mindepth 1 -delete"
+    for name in ("rocmimg-uv", "rocmimg-bench")
+]
 
 
 def timed(*command, **options):
@@ -56,7 +59,7 @@ def one_round(stack, folder, samples):
     """A variable in the base makes it new to every cache, so each builder starts cold."""
     nonce = os.urandom(6).hex()
     base = derive(tag(stack.standin), f"ENV BENCH={nonce}")
-    made = [base, derive(base, EMPTY_DOWNLOAD_CACHE)]
+    made = [base, derive(base, *EMPTY_DOWNLOAD_CACHES)]
     env = os.environ | {"ROCMIMG_CACHE_DIR": str(folder / f"cache-{nonce}")}
     flags = [stack.recipe, "--arch=gfx942", f"--base={base}"]
 
@@ -70,9 +73,7 @@ def one_round(stack, folder, samples):
                 samples[f"ours {measure} less checks"].append(seconds - seconds_in_checks(steps))
         else:
             options = ["--network=host", f"--secret=id=ca,src={CA_BUNDLE}", f"--build-arg=BASE={base}"]
-            seconds, _ = timed(
-                "docker", "build", *options, f"--build-arg=CACHE={nonce}", "-t", made[-1], stack.contexts[who]
-            )
+            seconds, _ = timed("docker", "build", *options, "-t", made[-1], stack.contexts[who])
         samples[f"{who} {measure}"].append(seconds)
         say(f"{stack.name}, {who}, {measure}: {seconds:.1f} s")
 
@@ -102,6 +103,8 @@ def one_round(stack, folder, samples):
         execute(*command, env=env)
         samples[name].append(timed(*command, env=env)[0])
     docker("rmi", *made)
+    if str(HOME) in docker("info"):  # our private engine; a round leaves gigabytes of layers
+        docker("system", "prune", "--force")
     shutil.rmtree(env["ROCMIMG_CACHE_DIR"])
 
 

@@ -29,7 +29,7 @@ class Stack:
     recipe: Path
     #: The file to edit in each of the three working copies.
     edited: dict[str, Path]
-    #: The folder of each baseline, whose Dockerfile takes BASE and CACHE as arguments.
+    #: The folder of each baseline, whose Dockerfile takes BASE as an argument.
     contexts: dict[str, Path]
     roots: list[str]
     cutoff: str
@@ -55,7 +55,7 @@ def prepare(name, folder):
     extras = ",".join(plan.recipe.extras)
     flash = "flash-attn" not in in_base
     common = {f"project/{path}": pruned.text.replace(GYM, "skyrl-gym") for path, pruned in plan.wants.pruned.items()}
-    start = "ARG BASE\nFROM ${BASE}\nARG CACHE\nWORKDIR /workspace\n"
+    start = "ARG BASE\nFROM ${BASE}\nWORKDIR /workspace\n"
 
     pip = f"pip install --no-cache-dir --break-system-packages --uploaded-prior-to={cutoff} -c /pins.txt"
     today = start + "COPY pins.txt /\nCOPY project .\n"
@@ -65,7 +65,7 @@ def prepare(name, folder):
     pins = "".join(f"{dist}=={plan.versions[dist]}\n" for dist in in_base)
     write_files(folder / "A", common | {"Dockerfile": today, "pins.txt": pins})
 
-    mounts = f"{ONLINE} --mount=type=cache,id=${{CACHE}},target=/cache --mount=type=bind,source=tools,target=/tools"
+    mounts = f"{ONLINE} --mount=type=cache,id=rocmimg-bench,target=/cache --mount=type=bind,source=tools,target=/tools"
     uv = f"/tools/uv pip install --no-config --cache-dir /cache --link-mode copy --python {plan.inventory.python}"
     uv += f" --break-system-packages --exclude-newer {cutoff} --compile-bytecode --excludes /tools/excluded.txt"
     best = start + f"RUN {mounts} {TRUST} {uv} -r /tools/wanted.txt\n"

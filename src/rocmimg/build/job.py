@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -249,9 +250,11 @@ class Job:
         for note in self.notes():
             self.progress.warn(note)
         # A label cannot come from a step of the same build. So guess, and build again from the cache if that was wrong.
-        memory, guess = storage.cache_dir("locks") / f"{self._key}.not-checked", ""
+        likely = {*self.recipe.skip_checks, *["gpu-imports"] * bool(self.recipe.gpu_imports)}
+        guess = ",".join(sorted(likely | ({"flash-attn"} - set(self.plan.versions))))
+        memory = storage.cache_dir("locks") / f"{self._key}-{storage.digest(guess)[:8]}.not-checked"
         with contextlib.suppress(FileNotFoundError):
-            guess = memory.read_text("ascii", "ignore")
+            guess = ",".join(re.findall(r"[\w-]+", memory.read_text("ascii", "ignore")))
         with self.base.pinned_for_build(self.engine), self._runner.context(rendered) as build:
             image = build({labels.NOT_CHECKED: guess})
             report = read_image_report(self.engine, image)
