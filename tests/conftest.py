@@ -28,6 +28,14 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(folder))
 
 
+def pytest_collection_modifyitems(items):
+    """Starts the longest tests first, spaced out so that each goes to another worker."""
+    longest = [item for item in items if item.name.startswith(("test_make_images", "test_skyrl", "test_same_recipe"))]
+    for number, item in enumerate(longest):
+        items.remove(item)
+        items.insert(2 * number, item)
+
+
 @pytest.fixture
 def index(monkeypatch):
     """An index on loopback, which is the only one for the length of the test."""

@@ -107,3 +107,12 @@ def locked(path: Path, *, shared: bool = False) -> Iterator[IO[bytes]]:
     with path.with_name(f"{path.name}.flock").open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield file
+
+
+def is_sole_holder(lock: IO[bytes]) -> bool:
+    """Trade a shared lock for an exclusive one, if nobody else has it."""
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

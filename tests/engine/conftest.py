@@ -1,23 +1,21 @@
 """These tests need real engines, and fail without them: run `make test`."""
 
+from contextlib import nullcontext
+
 import pytest
 import tomlkit
 
+from rocmimg import storage
 from tests.standin import images
 from tests.support.containers import TRL_FLAGS, Builder, rocmimg
 from tests.support.packages import project_files, write_files
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Keeps on one worker the tests that share the TRL image, and those that count Podman's working containers."""
-    for item in items:
-        if "make_images" in item.name or item.name == "test_skyrl":  # groups start first, and these take longest
-            item.add_marker(pytest.mark.xdist_group("long"))
-        elif "podman" in item.name:
-            item.add_marker(pytest.mark.xdist_group("podman"))
-        elif "trl" in item.fixturenames or "trl" in getattr(getattr(item, "callspec", None), "params", {}).values():
-            item.add_marker(pytest.mark.xdist_group("trl"))
+@pytest.fixture(autouse=True)
+def one_podman_test_at_a_time(request):
+    """Its working containers carry no label, so a test that counts them must have it alone."""
+    with storage.locked(storage.cache_dir("tests") / "podman") if "podman" in request.node.name else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -52,9 +51,12 @@ class Base:
                 yield
             except BaseException:
                 # If the engine is gone the name has to stay; the first error is the one to report.
-                with contextlib.suppress(BlockingIOError, RocmimgError):
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    if provisional.exists() and len(engine.require(self.pinned).tags) > 1:
+                with contextlib.suppress(RocmimgError):
+                    if (
+                        storage.is_sole_holder(lock)
+                        and provisional.exists()
+                        and len(engine.require(self.pinned).tags) > 1
+                    ):
                         engine.untag(self.pinned)
                 raise
             provisional.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rocmimg import process
+from rocmimg import process, storage
 from rocmimg.config import allows_plain_http
 from rocmimg.engine.common import BuildRequest, Engine
 from rocmimg.errors import InputError, ServiceError
@@ -39,7 +40,29 @@ class Podman(Engine):
         return [self.program, "build", "--layers", "--force-rm", "--pull=never", "--format=docker"]
 
     def _run_build(self, command: list[str], on_line: Callable[[str], None]) -> int:
-        return process.stream(command, on_line, stop=_fail_current_step)
+        layers: set[str] = set()
+
+        def note(line: str) -> None:
+            layers.update(re.findall(r"^--> (?:Using cache )?([0-9a-f]{11})", line))
+            on_line(line)
+
+        with storage.locked(storage.cache_dir("engines") / self.name, shared=True) as lock:
+            before, status = self._working_containers(), 1
+            try:
+                status = process.stream(command, note, stop=_fail_current_step)
+            finally:
+                # A stage that starts just as another fails loses its container. Builds can share a layer, so this is
+                # only safe while no other one runs.
+                if status and storage.is_sole_holder(lock):
+                    new = self._working_containers() - before
+                    if lost := [name for name in new if name[:11] in layers or name.startswith("rocmimg-base-")]:
+                        process.run([self.program, "rm", "--force", *lost])
+        return status
+
+    def _working_containers(self) -> set[str]:
+        # A remote Podman does not list them, and then there is nothing to be done.
+        listing = process.run([self.program, "ps", "--all", "--external", "--format={{.Names}}"])
+        return {name for name in listing.stdout.split() if "-working-container" in name}
 
     def _transfer_flags(self, reference: Reference) -> list[str]:
         return ["--tls-verify=false"] if allows_plain_http(reference.registry) else []
