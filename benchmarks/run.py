@@ -1,6 +1,7 @@
 """`make bench`: rocmimg beside two hand-written Dockerfiles, in one run. docs/performance.md has the method."""
 
 import argparse
+import compileall
 import itertools
 import os
 import re
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+import rocmimg
 from benchmarks import scaling, stacks
 from tests.standin.images import tag
 from tests.support.containers import CA_BUNDLE, derive, docker, execute, inspect, new_tag
@@ -175,6 +177,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", action="append", choices=parts)
     options = parser.parse_args()
+    compileall.compile_dir(Path(rocmimg.__file__).parent, quiet=1)  # as an installation does
     print("| Measure | rocmimg | Limit | Ratio to the limit | Target |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=HOME) as scratch:
         folder = Path(scratch)

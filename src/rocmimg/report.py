@@ -64,12 +64,11 @@ def read_image_report(engine: Engine, image_id: str) -> Report:
     """What the checks said when the image was built."""
 
     def read() -> list[Any]:
-        paths = [f"{IMAGE_STATE}/reports/{phase}-checks.json" for phase in ("stack", "image")]
-        done = engine.run(image_id, ["cat", *paths])
-        if done.status:
-            raise InputError("the image holds no check report", "Build it with `rocmimg build`.")
-        first, end = json.JSONDecoder().raw_decode(done.stdout)
-        return [first, json.loads(done.stdout[end:])]
+        files = engine.read_folder(image_id, f"{IMAGE_STATE}/reports")
+        try:
+            return [json.loads(files[f"{phase}-checks.json"]) for phase in ("stack", "image")]
+        except (KeyError, ValueError) as error:
+            raise InputError("the image holds no check report", "Build it with `rocmimg build`.") from error
 
     return Report.from_json(*storage.cached_json("reports", image_id, read))
 

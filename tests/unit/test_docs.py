@@ -13,7 +13,7 @@ from rocmimg import __version__
 from rocmimg.cli.main import cli as program
 from rocmimg.probe.checks.catalogue import IDS
 from rocmimg.recipe.load import load_target
-from rocmimg.recipe.model import json_schema
+from rocmimg.recipe.schema import json_schema
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

@@ -12,7 +12,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from uv import find_uv_bin
 
 from rocmimg import labels, storage
@@ -64,6 +63,8 @@ def pairs(values: Mapping[str, str]) -> str:
 
 
 def _template(name: str, override: str | None, /, **values: Any) -> bytes:
+    import jinja2  # `plan` and `lock` do without it
+
     own = {"recipe": '{% extends "Dockerfile.j2" %}' + read_text(Path(override))} if override else {}
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader([jinja2.DictLoader(own), jinja2.FileSystemLoader(TEMPLATES)]),

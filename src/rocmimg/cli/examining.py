@@ -129,6 +129,6 @@ def init(
 @click.command()
 def schema() -> None:
     """Print the recipe's JSON Schema, for editors."""
-    from rocmimg.recipe.model import json_schema
+    from rocmimg.recipe.schema import json_schema
 
     show_json(json_schema())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import signal
 import sys
@@ -31,6 +32,7 @@ for module in (building, checking, examining, running, shipping):
 
 def main(arguments: list[str] | None = None) -> int:
     gc.set_threshold(100_000)  # start-up makes many objects and almost no garbage
+    atexit.register(gc.freeze)  # spares the interpreter's last collection
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     # Accepted after the command too, where people type it.
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments

@@ -5,6 +5,9 @@ from __future__ import annotations
 import abc
 import json
 import os
+import re
+import tarfile
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +21,7 @@ from rocmimg.reference import Reference
 #: The status with which `run` reports its own failure rather than the container's.
 ENGINE_FAILED = 125
 _ABSENT = ("no such image", "no such object", "image not known")
+_NO_SUCH_PATH = re.compile(r"(?i)could not find the file|could not be found on container|no such container:path")
 
 
 @dataclass(frozen=True)
@@ -141,7 +145,7 @@ class Engine(abc.ABC):
         stdout: IO[bytes] | None = None,
     ) -> process.Completed:
         """Run a command in a container with no network, whatever the image's entrypoint, and remove the container."""
-        name = f"rocmimg-{os.urandom(6).hex()}"
+        name = _container_name()
         start = [self.program, "run", "--rm", f"--name={name}", "--pull=never", "--network=none", "--log-driver=none"]
         start += [*["--interactive"] * bool(stdin), *options, f"--entrypoint={command[0]}", image, *command[1:]]
         try:
@@ -154,6 +158,24 @@ class Engine(abc.ABC):
         if done.status:
             self.connect()  # a daemon that dies mid-run looks like a failed command
         return done
+
+    def read_folder(self, image: str, folder: str) -> dict[str, bytes]:
+        """The files in a small folder of an image, by name; none if it is missing. No code of the image runs."""
+        name = _container_name()
+        try:
+            self.call("create", f"--name={name}", "--pull=never", "--network=none", image, "unused")
+            with tempfile.TemporaryFile() as archive:
+                done = process.run([self.program, "cp", f"{name}:{folder}", "-"], stdout=archive)
+                if done.status:
+                    if _NO_SUCH_PATH.search(done.stderr):
+                        return {}
+                    raise self._trouble(f"{self.name} cannot read {folder} of the image", done.last_words())
+                archive.seek(0)
+                with tarfile.open(fileobj=archive) as tar:
+                    files = {Path(member.name).name: tar.extractfile(member) for member in tar if member.isfile()}
+                    return {name: file.read() for name, file in files.items() if file}
+        finally:
+            process.run([self.program, "rm", "--force", "--volumes", name])
 
     def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> str:
         """Build without a tag, and return the image's id."""
@@ -171,3 +193,7 @@ class Engine(abc.ABC):
 
     def _run_build(self, command: list[str], on_line: Callable[[str], None]) -> int:
         return process.stream(command, on_line, env=os.environ | {"DOCKER_BUILDKIT": "1"})
+
+
+def _container_name() -> str:
+    return f"rocmimg-{os.urandom(6).hex()}"

@@ -14,6 +14,13 @@ from rocmimg.errors import ServiceError
 
 #: From this release on, the client needs the buildx plugin to use BuildKit.
 NEEDS_BUILDX = 23
+_SYSTEM_PLUGINS = ("/usr/local/lib/docker", "/usr/local/libexec/docker", "/usr/lib/docker", "/usr/libexec/docker")
+
+
+def _has_buildx_plugin() -> bool:
+    """Looks in the usual places, since asking the client costs a third of a cached build."""
+    own = os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker"
+    return any(os.access(f"{folder}/cli-plugins/docker-buildx", os.X_OK) for folder in (own, *_SYSTEM_PLUGINS))
 
 
 class Docker(Engine):
@@ -34,7 +41,7 @@ class Docker(Engine):
     @functools.cached_property
     def buildkit(self) -> list[str]:
         """The command that builds with BuildKit. Debian's older client may stand behind a newer one that cannot."""
-        if process.run([self.program, "buildx", "version"]).status == 0:
+        if _has_buildx_plugin() or process.run([self.program, "buildx", "version"]).status == 0:
             return [self.program, "buildx", "build", "--load", "--provenance=false"]
         for program in filter(None, (shutil.which("docker", path=folder) for folder in os.get_exec_path())):
             major = re.match(r"Docker version (\d+)", process.run([program, "--version"]).stdout)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,29 @@ DISCARDED_UV_KEYS = {
 
 @dataclass
 class Pruned:
-    text: str
+    unedited: str
     #: Each change, with the table or file where it was made.
     changes: list[tuple[str, Finding]] = field(default_factory=list)
+    #: Places in a TOML document, each with its new value or None to delete it.
+    edits: list[tuple[tuple[str | int, ...], str | None]] = field(default_factory=list)
+
+    @cached_property
+    def text(self) -> str:
+        """tomlkit is slow, so decisions are made on plain data, and it runs only when the text is wanted."""
+        if not self.edits:
+            return self.unedited
+        import tomlkit
+
+        document = tomlkit.parse(self.unedited)
+        for (*parents, last), value in reversed(self.edits):  # from the end, so that indexes stay true
+            container: Any = document
+            for key in parents:
+                container = container[key]
+            if value is None:
+                del container[last]
+            else:
+                container[last] = value
+        return tomlkit.dumps(document)
 
 
 def prune_path(path: Path) -> Pruned:
@@ -91,9 +112,7 @@ def prune_lines(lines: list[Line], place: str, rules: Rules) -> Pruned:
 
 
 def prune_pyproject(text: str, path: Path, rules: Rules) -> Pruned:
-    # Decided on plain data; tomlkit is slow, and only has to run when something changes.
     table, pruned = parse_toml(text, path), Pruned(text)
-    edits: list[tuple[tuple[str | int, ...], str | None]] = []
     own_name = canonicalize_name(lookup(table, ("project", "name"), str, path))
     for place, entries in requirement_lists(table, path):
         for index, entry in enumerate(entries):
@@ -103,12 +122,12 @@ def prune_pyproject(text: str, path: Path, rules: Rules) -> Pruned:
             verdict = (rules.for_building if place[0] == "build-system" else rules).decide(requirement)
             if verdict.finding.action != KEPT:
                 pruned.changes.append((".".join(place), verdict.finding))
-                edits.append(((*place, index), str(verdict.written) if verdict.written else None))
+                pruned.edits.append(((*place, index), str(verdict.written) if verdict.written else None))
 
     def discard(place: tuple[str | int, ...], name: str, reason: str) -> None:
         subject = ".".join(str(part) for part in ("tool", "uv", *place[:2]))
         pruned.changes.append(("tool.uv", Finding(DROPPED, name, subject, reason)))
-        edits.append((("tool", "uv", *place), None))
+        pruned.edits.append((("tool", "uv", *place), None))
 
     for key in lookup(table, ("tool", "uv"), dict, path):
         if key in DISCARDED_UV_KEYS:
@@ -117,7 +136,7 @@ def prune_pyproject(text: str, path: Path, rules: Rules) -> Pruned:
         _prune_source(
             key, source_entries(value, key, path), parse_requirement(key, f"{path}: tool.uv.sources"), rules, discard
         )
-    return replace(pruned, text=_edited(text, edits)) if edits else pruned
+    return pruned
 
 
 def _prune_source(
@@ -136,18 +155,3 @@ def _prune_source(
     else:
         for index in from_index:
             discard(("sources", key, index), name, _INDEXES)
-
-
-def _edited(text: str, edits: list[tuple[tuple[str | int, ...], str | None]]) -> str:
-    import tomlkit
-
-    document = tomlkit.parse(text)
-    for (*parents, last), value in reversed(edits):  # from the end, so that indexes stay true
-        container: Any = document
-        for key in parents:
-            container = container[key]
-        if value is None:
-            del container[last]
-        else:
-            container[last] = value
-    return tomlkit.dumps(document)

@@ -96,10 +96,10 @@ def every_dist() -> list[Dist]:
     entries = {os.path.realpath(entry): entry for entry in reversed(sys.path) if entry}
     for entry in dict.fromkeys(entry for entry in sys.path if entry in entries.values()):
         for source in sorted(metadata.distributions(path=[entry]), key=_info_path):
-            fields = source.metadata if source.read_text("METADATA") or _has_pkg_info(source) else None
-            if fields and "Name" in fields and "Version" in fields:
+            fields = headers(source)
+            if "name" in fields and "version" in fields:
                 location = os.path.normpath(entry)
-                found.append(Dist(canonical(fields["Name"]), fields["Version"], location, _info_path(source), source))
+                found.append(Dist(canonical(fields["name"]), fields["version"], location, _info_path(source), source))
     return found
 
 
@@ -111,8 +111,11 @@ def installed() -> dict[str, Dist]:
     return winners
 
 
-def _has_pkg_info(source: metadata.Distribution) -> bool:
-    return bool(source.read_text("PKG-INFO") or source.read_text(""))
+def headers(source: metadata.Distribution) -> dict[str, str]:
+    """The first line of each field, by lower-case name. Every check needs these, and `source.metadata` is slow."""
+    text = source.read_text("METADATA") or source.read_text("PKG-INFO") or source.read_text("") or ""
+    fields = re.findall(r"(?m)^([\w-]+):(.+)", text.partition("\n\n")[0])
+    return {name.lower(): value.strip() for name, value in reversed(fields)}
 
 
 def _info_path(source: metadata.Distribution) -> str:

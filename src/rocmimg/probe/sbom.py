@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 from urllib.parse import quote
 
-from .dists import installed
+from .dists import headers, installed
 
 
 def bill_of_materials() -> dict[str, Any]:
@@ -14,7 +14,7 @@ def bill_of_materials() -> dict[str, Any]:
         purl = f"pkg:pypi/{name}@{quote(dist.version)}"
         component: dict[str, Any] = {"type": "library", "bom-ref": purl, "name": name, "version": dist.version}
         component["purl"] = purl
-        if licence := dist.source.metadata.get_all("License-Expression"):
-            component["licenses"] = [{"expression": licence[0]}]
+        if licence := headers(dist.source).get("license-expression"):
+            component["licenses"] = [{"expression": licence}]
         components.append(component)
     return {"bomFormat": "CycloneDX", "specVersion": "1.5", "version": 1, "components": components}

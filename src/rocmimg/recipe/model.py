@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -66,7 +66,6 @@ class Table(BaseModel):
         frozen=True,
         extra="forbid",
         alias_generator=lambda name: name.replace("_", "-"),
-        use_attribute_docstrings=True,
         defer_build=True,
     )
 
@@ -260,7 +259,3 @@ class Recipe(Settings):
     """A Jinja file whose blocks replace those of the Dockerfile template."""
     arch: dict[str, Settings] = {}
     """Changes for one arch."""
-
-
-def json_schema() -> dict[str, Any]:
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Recipe.model_json_schema()}

@@ -17,7 +17,8 @@ from .process import Outcome, run_python
 
 SECONDS_EACH = 300
 IMPORT = """
-import functools, importlib, json, os, sys
+import functools, gc, importlib, json, os, sys
+gc.set_threshold(100_000)  # importing makes many objects and almost no garbage
 name, _, attribute = sys.argv[1].partition(":")
 module = importlib.import_module(name)
 if getattr(module, "__file__", None) is None and hasattr(module, "__path__"):

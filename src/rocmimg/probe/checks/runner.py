@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import importlib
 import json
 import sys
@@ -84,6 +85,7 @@ def run_checks(home: Path, expected: Expected, phases: Collection[str]) -> dict[
 
 
 def run_one(function: str, expected_file: str, answer_file: str) -> int:
+    gc.set_threshold(100_000)  # importing torch makes many objects and almost no garbage
     module, _, name = function.partition(".")
     check = getattr(importlib.import_module(f"{__package__}.{module}"), name)
     results = check(Expected(**json.loads(Path(expected_file).read_text("utf-8"))))
