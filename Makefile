@@ -10,6 +10,7 @@ demo: $(VENV)/ready
 		--base localhost/rocmimg-standin:wheels --source pypi:trl==1.9.0 --network host -t localhost/rocmimg-demo:trl
 
 test: lint
+	$(PYTHON) -m compileall -q src
 	$(WITH_ENGINE) --everything -- $(PYTHON) -m pytest -n 3 --maxschedchunk=1 --durations=10 $(PYTEST_ARGS)
 
 test-unit: $(VENV)/ready

@@ -34,6 +34,11 @@ def timed(*command, **options):
     return time.perf_counter() - start, ran
 
 
+def median_seconds(*command, **options):
+    """For commands so short that one run is mostly noise."""
+    return statistics.median(timed(*command, **options)[0] for _ in range(15))
+
+
 def step_seconds(log):
     """BuildKit's own time for each stage."""
     text, seconds = Path(log).read_text(), defaultdict(float)
@@ -90,20 +95,21 @@ def one_round(stack, folder, samples):
         if who != "A":
             build(who, "unchanged")
 
-    (folder / "wanted.txt").write_text("\n".join(stack.roots))
-    compile_alone = [
+    tools = stack.contexts["B"] / "tools"
+    uv = [
         find_uv_bin(),
         "pip",
         "compile",
         "-q",
         "--no-config",
-        "--python-version=3.12",
-        folder / "wanted.txt",
+        tools / "wanted.txt",
+        f"--excludes={tools}/excluded.txt",
     ]
-    compile_alone += [f"--exclude-newer={stack.cutoff}", f"--excludes={stack.contexts['B']}/tools/excluded.txt"]
-    for name, command in (("uv compile", compile_alone), ("ours plan", [ROCMIMG, "plan", *flags])):
-        execute(*command, env=env)
-        samples[name].append(timed(*command, env=env)[0])
+    # Without --python, uv would look for a 3.12 to download.
+    uv += [f"--python={sys.executable}", "--python-version=3.12", f"--exclude-newer={stack.cutoff}"]
+    execute(*uv)
+    for name, command in (("uv compile", [*uv, "--offline"]), ("ours plan", [ROCMIMG, "plan", *flags])):
+        samples[name].append(median_seconds(*command, env=env))
     docker("rmi", *made)
     if str(HOME) in docker("info"):  # our private engine; a round leaves gigabytes of layers
         docker("system", "prune", "--force")
@@ -146,12 +152,9 @@ def report(name, m):
 
 
 def start_up():
-    def median(*command):
-        return statistics.median(timed(*command)[0] for _ in range(15))
-
-    click = median(sys.executable, "-c", "import click")
+    click = median_seconds(sys.executable, "-c", "import click")
     for command in ("--help", "list"):
-        row(f"`{command}`", median(ROCMIMG, command), 4 * click, f"4 x importing click, {click:.3f} s")
+        row(f"`{command}`", median_seconds(ROCMIMG, command), 4 * click, f"4 x importing click, {click:.3f} s")
 
 
 def inventories(folder, rounds):

@@ -31,7 +31,6 @@ class Stack:
     edited: dict[str, Path]
     #: The folder of each baseline, whose Dockerfile takes BASE as an argument.
     contexts: dict[str, Path]
-    roots: list[str]
     cutoff: str
 
 
@@ -76,4 +75,4 @@ def prepare(name, folder):
     shutil.copy(find_uv_bin(), folder / "B/tools")
 
     edited = {copy: folder / copy / "project" / name / "__init__.py" for copy in ("ours", "A", "B")}
-    return Stack(name, standin, recipe, edited, {copy: folder / copy for copy in "AB"}, roots, cutoff)
+    return Stack(name, standin, recipe, edited, {copy: folder / copy for copy in "AB"}, cutoff)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from rocmimg import process
 from rocmimg.plan import stubs
 from rocmimg.plan.findings import ADDED, CHANGED, HELD_BACK, OVERRULED, Finding
 from rocmimg.plan.lock import Resolution
@@ -56,7 +57,8 @@ class Explainer:
             findings.append(Finding(HELD_BACK, "", "unknown", f"resolving without the base failed: {free}"))
         else:
             newest = {name: free[name].version for name in sorted(behind(self.pins, self.problem, free))}
-            findings += [self._held_back(name, version) for name, version in sorted(newest.items())]
+            with process.thread_pool(4) as pool:  # each may ask the index
+                findings += pool.map(self._held_back, newest, newest.values())
         declared = sorted({(item.package, item.needs) for item in breaks})
         return Resolution(inputs="", findings=findings, declared_breaks=declared, newest=newest)
 

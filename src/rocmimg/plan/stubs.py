@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -77,9 +76,8 @@ def _base_requirements(
 ) -> Iterator[str]:
     protected = dist.name in fixed
     broken = {item.needs for item in inventory.breaks if item.package == dist.name}
-    for requirement in map(copy.copy, parse_all(dist.requires)):
-        name = name_of(requirement)
-        requirement.url = None
+    for parsed in parse_all(dist.requires):
+        name, requirement = name_of(parsed), changed(parsed, "") if parsed.url else parsed
         if name in broken:
             continue
         if name in fixed:
