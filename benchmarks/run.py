@@ -22,6 +22,8 @@ from tests.support.containers import CA_BUNDLE, derive, docker, execute, inspect
 from tests.support.system import HOME, say
 
 ROCMIMG = Path(sys.executable).with_name("rocmimg")
+# For every builder alike: by default one lost DNS packet costs five seconds, which is more than most differences here.
+RESOLVER_OPTIONS = "timeout:1"
 EMPTY_DOWNLOAD_CACHES = [
     f"RUN --mount=type=cache,id={name},target=/cache find /cache -mindepth 1 -delete"
     for name in ("rocmimg-uv", "rocmimg-bench")
@@ -65,7 +67,7 @@ def new_bytes(before, image):
 def one_round(stack, folder, samples):
     """A variable in the base makes it new to every cache, so each builder starts cold."""
     nonce = os.urandom(6).hex()
-    base = derive(tag(stack.standin), f"ENV BENCH={nonce}")
+    base = derive(tag(stack.standin), f"ENV BENCH={nonce} RES_OPTIONS={RESOLVER_OPTIONS}")
     made = [base, derive(base, *EMPTY_DOWNLOAD_CACHES)]
     env = os.environ | {"ROCMIMG_CACHE_DIR": str(folder / f"cache-{nonce}")}
     flags = [stack.recipe, "--arch=gfx942", f"--base={base}"]
@@ -184,7 +186,7 @@ def main():
     print("| Measure | rocmimg | Limit | Ratio to the limit | Target |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=HOME) as scratch:
         folder = Path(scratch)
-        os.environ["ROCMIMG_CACHE_DIR"] = str(folder / "cache")
+        os.environ |= {"ROCMIMG_CACHE_DIR": str(folder / "cache"), "RES_OPTIONS": RESOLVER_OPTIONS}
         for part in options.only or parts:
             if part == "start-up":
                 start_up()

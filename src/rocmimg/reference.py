@@ -46,3 +46,9 @@ class Reference:
 
     def __str__(self) -> str:
         return self.name + (f":{self.tag}" if self.tag else "") + (f"@{self.digest}" if self.digest else "")
+
+
+def names_a_registry(name: str) -> bool:
+    """Only a host that is written out counts, so that nothing goes to Docker Hub by default."""
+    match = _REFERENCE.fullmatch(name)
+    return not Reference.parse(name).is_local and bool(match and match["registry"])

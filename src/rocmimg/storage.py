@@ -66,12 +66,13 @@ def write_text(path: Path, text: str) -> None:
 def cached_json(kind: str, key: str, compute: Callable[[], Any]) -> Any:
     """An entry carries its own hash, so a damaged one is computed again rather than believed."""
     path = cache_dir(kind) / f"{key}.json"
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        entry = json.loads(path.read_bytes())
-        if entry["digest"] == digest(entry["value"]):
-            return entry["value"]
-    value = compute()
-    write_text(path, json.dumps({"digest": digest(value), "value": value}))
+    with locked(path):  # whoever comes second waits for the first one's answer
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            entry = json.loads(path.read_bytes())
+            if entry["digest"] == digest(entry["value"]):
+                return entry["value"]
+        value = compute()
+        write_text(path, json.dumps({"digest": digest(value), "value": value}))
     return value
 
 

@@ -10,6 +10,9 @@ import pytest
 import tomlkit
 import yaml
 
+from rocmimg.engine import find_engine
+from rocmimg.errors import InputError
+from rocmimg.report import read_image_report
 from tests.standin.images import tag
 from tests.support.containers import STACK_CHECKS, derive, docker, execute, inspect, only, rocmimg, shell, tags
 from tests.support.hosts import gpu_host
@@ -105,6 +108,38 @@ def test_make_images_publishes_skips_pulls_verifies_and_runs(app, index, tmp_pat
         )
         assert rocmimg("build", one, *flags, env=node).json["images"][0]["status"] == "skipped"
         assert execute("crane", "digest", f"{registry}/one:gfx942", env=env).out.strip() == listed[0]["digest"]
+
+        rocmimg("build", one, *flags, "--registry", registry, "-t", f"{registry}/one:mine", env=node)
+        assert "mine" in execute("crane", "ls", f"{registry}/one", env=env).out.split()
+
+
+def test_podman_builds_on_a_base_by_digest_and_publishes_with_its_own_login(app, tmp_path):
+    with real_registry(tmp_path / "registry", login=True) as host:
+        write_files(tmp_path, {"auth.json": json.dumps(auth_entry(host))})
+        env = os.environ | {"REGISTRY_AUTH_FILE": str(tmp_path / "auth.json"), "ROCMIMG_REGISTRY": f"{host}/team"}
+        env |= {"ROCMIMG_ENGINE": "podman"}
+        base, image = f"{host}/base:1", f"{host}/team/app:gfx942"
+        quickly = ["--tls-verify=false", "--compression-level=1"]
+        docker("push", *quickly, f"--digestfile={tmp_path}/digest", tag("wheels"), base, engine="podman", env=env)
+
+        app(base=base, recipe={"imports": ["app"]}).build("--push", *OPTIONAL_CHECKS, every_check=True, env=env)
+        built = inspect(image, "podman")
+        assert built["Labels"]["org.opencontainers.image.base.digest"] == (tmp_path / "digest").read_text()
+        docker("rmi", "--force", built["Id"], engine="podman")
+        assert rocmimg("pull", "app", "--arch=gfx942", "--json", env=env).json["image"] == image
+        assert inspect(image, "podman")["Id"] == built["Id"]
+
+
+@pytest.mark.parametrize("engine", ["docker", "podman"])
+def test_image_without_a_report_is_told_from_engine_trouble(engine):
+    with pytest.raises(InputError, match="holds no check report"):
+        read_image_report(find_engine(engine), inspect(tag("wheels"), engine)["Id"].removeprefix("sha256:"))
+
+
+@pytest.mark.parametrize("name", ["localhost/rocmimg-test:a", "mine:1", "team/mine"])
+def test_push_with_nowhere_to_go_is_refused_before_the_build(app, name):
+    ran = rocmimg("build", *app(base="localhost/rocmimg-absent:1").flags(), "--push", "-t", name, status=2)
+    assert "no registry is set" in ran.err
 
 
 def test_push_refuses_an_image_whose_checks_were_skipped(app):

@@ -1,7 +1,9 @@
+from importlib import metadata
+
 import pytest
 
 from rocmimg.policy import load_policy
-from rocmimg.probe.dists import Dist
+from rocmimg.probe.dists import Dist, headers
 from rocmimg.probe.evidence import covers, gather, kernel_targets
 from rocmimg.probe.inventory import rocm_version
 from tests.support.binaries import bundle, compressed, elf
@@ -86,3 +88,12 @@ def test_coverage_of_an_arch(targets, arch, verdict):
 @pytest.mark.parametrize("version", ["7.14.1", "10.0.0"])
 def test_pip_installed_rocm_has_its_own_version_without_opt_rocm(version):
     assert rocm_version({"rocm-sdk-core": dist("rocm-sdk-core", version)}) == version
+
+
+@pytest.mark.parametrize("file", ["a.dist-info/METADATA", "a.egg-info/PKG-INFO", "a.egg-info"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_headers_are_not_taken_from_a_licence_or_a_description(tmp_path, file, newline):
+    lines = ["License: MIT", "        Version: 2.0", "NAME:  a ", "Version: 1", "Version: 3", "", "Summary: body"]
+    write_files(tmp_path, {file: newline.join(lines).encode()})
+    found = headers(metadata.Distribution.at(tmp_path / file.partition("/")[0]))
+    assert found == {"license": "MIT", "name": "a", "version": "1"}

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import resource
@@ -146,7 +147,9 @@ class IdleEngine:
     def call(self, *arguments):
         if "--output" in arguments:
             Path(arguments[arguments.index("--output") + 1]).touch()
-        return "container"
+
+    def stopped_container(self, image):
+        return contextlib.nullcontext("container")
 
 
 @pytest.mark.parametrize("script", ["exit 0", "echo partial > $3; echo partial > $2; echo broken >&2; exit 1"])

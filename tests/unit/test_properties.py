@@ -1,5 +1,6 @@
 """Seeded property tests."""
 
+import fnmatch
 import shlex
 import subprocess
 from pathlib import Path
@@ -16,6 +17,7 @@ from rocmimg.plan.prune import prune_pyproject
 from rocmimg.plan.rules import Rules, shown
 from rocmimg.plan.seal import unset_hook
 from rocmimg.probe.elf import parse_elf
+from rocmimg.probe.fingerprints import ignored_by
 from rocmimg.recipe.model import Recipe, Run
 from tests.support.binaries import bundle, compressed, elf
 
@@ -113,3 +115,10 @@ def test_altered_binaries_never_crash_or_hang(sample, edits):
         data[offset : offset + len(new)] = new
     found = read_all(bytes(data))
     assert found is None or all(isinstance(target, str) for target in found.targets or ())
+
+
+@settings(seeded, max_examples=400)
+@given(st.lists(st.text("ab/*", min_size=1, max_size=4), min_size=1, max_size=3), st.text("ab/", max_size=5))
+def test_unprotected_paths_match_as_shell_patterns_do(patterns, path):
+    ignored = ignored_by({"unprotected_paths": patterns})
+    assert bool(ignored(path)) == any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns)

@@ -78,7 +78,8 @@ def expand(targets: Sequence[str], archs: Sequence[str], everything: bool = Fals
 def _already_published(job: Job) -> list[str]:
     """The tags under which the registry has these very inputs. The base is looked up, and not pulled."""
     options = job.options
-    if not (options.registry and (options.push or options.skip_published) and job.is_repeatable):
+    may_skip = (options.push or options.skip_published) and not options.tags  # a --tag needs an image to go on
+    if not (options.registry and may_skip and job.is_repeatable):
         return []
     from rocmimg.registry.client import Client
     from rocmimg.registry.publishing import reuse_published
@@ -114,9 +115,7 @@ def build_one(target: Target, arch: str, options: Options, progress: Progress) -
             if options.push:
                 from rocmimg.registry.publishing import push
 
-                outcome.tags = push(
-                    job.engine, built.id, options.registry, progress, () if options.registry else options.tags
-                )
+                outcome.tags = push(job.engine, built.id, options.registry, progress, options.remote_tags)
             outcome.status = PUSHED if options.push else BUILT
     except (RocmimgError, OSError) as error:
         outcome.error = error if isinstance(error, RocmimgError) else from_os_error(error)

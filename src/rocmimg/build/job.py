@@ -65,9 +65,8 @@ class Job:
             Reference.parse(name)
         self.settings = HostSettings.discover()
         self.lock_path = self.options.lock or target.home / f"{self.recipe.name}-{self.arch}.lock"
-        self._key = storage.digest(target.label, self.recipe.name, self.arch, self.base_name, self.settings.indexes)[
-            :16
-        ]
+        distinguishing = (target.label, self.recipe.name, self.arch, self.base_name, self.settings.indexes)
+        self._key = storage.digest(*distinguishing)[:16]
 
     @cached_property
     def engine(self) -> Engine:

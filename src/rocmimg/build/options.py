@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmimg.config import require_registry
+from rocmimg.reference import names_a_registry
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,13 @@ class Options:
     #: Leave out an image whose inputs the registry already has. Pushing implies it.
     skip_published: bool = False
 
+    @property
+    def remote_tags(self) -> list[str]:
+        return list(filter(names_a_registry, self.tags))
+
     def with_registry(self) -> Options:
         """With the registry validated, and taken from the user's settings if it is needed and was not given."""
-        needed = self.skip_published or (self.push and not self.tags)
+        needed = self.skip_published or (self.push and not self.remote_tags)
         return replace(self, registry=require_registry(self.registry)) if needed or self.registry else self
 
     def as_flags(self) -> list[str]:

@@ -20,13 +20,12 @@ def push(target: str, arch: str | None, registry: str | None, engine: str | None
     from rocmimg.launch import images
     from rocmimg.launch.host import Host
     from rocmimg.names import local_name
-    from rocmimg.reference import Reference
+    from rocmimg.reference import names_a_registry
     from rocmimg.registry import publishing
 
     stack = images.stack_name(target)
     name = local_name(stack, images.require_arch(images.wanted_arch(arch, Host()))) if stack else target
-    names_a_registry = not Reference.parse(name).is_local and name.startswith(Reference.parse(name).registry)
-    destination = find_registry(registry) if names_a_registry else require_registry(registry)
+    destination = find_registry(registry) if names_a_registry(name) else require_registry(registry)
     with TerminalProgress(verbose) as progress:
         pushed = publishing.push(find_engine(engine), name, destination, progress, [] if destination else [name])
     if as_json:

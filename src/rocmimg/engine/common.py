@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import json
 import os
 import re
 import tarfile
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, ClassVar
@@ -159,23 +160,28 @@ class Engine(abc.ABC):
             self.connect()  # a daemon that dies mid-run looks like a failed command
         return done
 
-    def read_folder(self, image: str, folder: str) -> dict[str, bytes]:
-        """The files in a small folder of an image, by name; none if it is missing. No code of the image runs."""
+    @contextlib.contextmanager
+    def stopped_container(self, image: str) -> Iterator[str]:
+        """The name of a container that is never started, to copy files into or out of."""
         name = _container_name()
         try:
-            self.call("create", f"--name={name}", "--pull=never", "--network=none", image, "unused")
-            with tempfile.TemporaryFile() as archive:
-                done = process.run([self.program, "cp", f"{name}:{folder}", "-"], stdout=archive)
-                if done.status:
-                    if _NO_SUCH_PATH.search(done.stderr):
-                        return {}
-                    raise self._trouble(f"{self.name} cannot read {folder} of the image", done.last_words())
-                archive.seek(0)
-                with tarfile.open(fileobj=archive) as tar:
-                    files = {Path(member.name).name: tar.extractfile(member) for member in tar if member.isfile()}
-                    return {name: file.read() for name, file in files.items() if file}
+            self.call("create", f"--name={name}", "--pull=never", "--network=none", "--entrypoint=true", image)
+            yield name
         finally:
             process.run([self.program, "rm", "--force", "--volumes", name])
+
+    def read_folder(self, image: str, folder: str) -> dict[str, bytes]:
+        """The files in a small folder of an image, by name; none if it is missing."""
+        with self.stopped_container(image) as container, tempfile.TemporaryFile() as archive:
+            done = process.run([self.program, "cp", f"{container}:{folder}", "-"], stdout=archive)
+            if done.status and _NO_SUCH_PATH.search(done.stderr):
+                return {}
+            if done.status:
+                raise self._trouble(f"{self.name} cannot read {folder} of the image", done.last_words())
+            archive.seek(0)
+            with tarfile.open(fileobj=archive) as tar:
+                files = {Path(member.name).name: tar.extractfile(member) for member in tar if member.isfile()}
+                return {name: file.read() for name, file in files.items() if file}
 
     def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> str:
         """Build without a tag, and return the image's id."""

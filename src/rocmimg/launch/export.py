@@ -83,27 +83,14 @@ def write_squashfs(
     }
     with _converting(output, b"hsqs", 0) as partial:
         archive = partial.with_name("root.tar")
-        container = engine.call("create", "--network=none", "--entrypoint=true", image.id).strip()
-        try:
+        with engine.stopped_container(image.id) as container:
             for name, text in settings.items():
                 partial.with_name(name).write_text(text, "utf-8")
                 engine.call("cp", partial.with_name(name), f"{container}:/etc/{name}")
             engine.call("export", "--output", archive, container)
-        finally:
-            engine.call("rm", "--force", container)
         with archive.open("rb") as tar:
-            options = [
-                "-tar",
-                "-all-root",
-                "-root-mode",
-                "755",
-                "-comp",
-                "zstd",
-                "-Xcompression-level",
-                "3",
-                "-quiet",
-                "-no-progress",
-            ]
+            options = ["-tar", "-all-root", "-root-mode", "755", "-quiet", "-no-progress"]
+            options += ["-comp", "zstd", "-Xcompression-level", "3"]
             _succeeded(process.run([program, "-", partial, *options], stdin=tar), program)
     container_flags = [f"--container-image={output.absolute()}", f"--container-workdir={image.workdir}"]
     # Enroot has no hook for AMD GPUs.

@@ -44,9 +44,8 @@ def run_arguments(
         value = _allowed_limit(name, wanted, engine, host)
         flags.append(f"--ulimit={name}={value}:{value}")
     flags += [f"--network={network}"] if (network := options.network or run.network) else []
-    flags += ["--cap-add=SYS_PTRACE", "--security-opt=seccomp=unconfined"] * run.ptrace + [
-        "--privileged"
-    ] * options.privileged
+    flags += ["--cap-add=SYS_PTRACE", "--security-opt=seccomp=unconfined"] * run.ptrace
+    flags += ["--privileged"] * options.privileged
     if options.privileged and host.gpus and len(host.visible(options.gpus)) < len(host.gpus):
         raise InputError(
             "--privileged would show the container GPUs that are masked", "Leave it out, or unset the mask."
@@ -87,8 +86,7 @@ def _allowed_limit(name: str, wanted: int, engine: str, host: Host) -> int:
         ceilings.append(int(most))
     capabilities = int(_field(host, "/proc/self/status", r"CapBnd:\s+(\w+)") or "0", 16)
     rootless = os.geteuid() != 0 and (engine == "podman" or "/run/user/" in host.env.get("DOCKER_HOST", ""))
-    if (rootless or not capabilities >> CAP_SYS_RESOURCE & 1) and (
-        key := getattr(resource, f"RLIMIT_{name.upper()}", None)
-    ) is not None:
+    may_raise = not rootless and capabilities >> CAP_SYS_RESOURCE & 1
+    if not may_raise and (key := getattr(resource, f"RLIMIT_{name.upper()}", None)) is not None:
         ceilings.append(resource.getrlimit(key)[1])
     return min((value for value in (wanted, *ceilings) if value >= 0), default=-1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from packaging.requirements import Requirement
@@ -49,16 +50,16 @@ class Explainer:
         self.versions = stubs.with_aliases({name: version for name, (version, _) in self.final.items()})
 
     def explain(self, free: Mapping[str, Pin] | str) -> Resolution:
-        breaks = [*self._new_breaks(), *self._overruled_third_parties()]
-        findings = [self._overruled(item) for item in breaks]
-        findings += [self._addition(name, pin, breaks) for name, pin in sorted(self.added.items())]
-        newest = {}
+        unhindered = {} if isinstance(free, str) else free
+        newest = {name: unhindered[name].version for name in sorted(behind(self.pins, self.problem, unhindered))}
+        with process.thread_pool(8) as pool:  # each may ask the index
+            held_back = pool.map(self._held_back, newest, newest.values())
+            breaks = [*self._new_breaks(), *self._overruled_third_parties(pool)]
+            findings = [self._overruled(item) for item in breaks]
+            findings += pool.map(lambda name: self._addition(name, self.pins[name], breaks), sorted(self.added))
+            findings += held_back
         if isinstance(free, str):
             findings.append(Finding(HELD_BACK, "", "unknown", f"resolving without the base failed: {free}"))
-        else:
-            newest = {name: free[name].version for name in sorted(behind(self.pins, self.problem, free))}
-            with process.thread_pool(4) as pool:  # each may ask the index
-                findings += pool.map(self._held_back, newest, newest.values())
         declared = sorted({(item.package, item.needs) for item in breaks})
         return Resolution(inputs="", findings=findings, declared_breaks=declared, newest=newest)
 
@@ -85,12 +86,13 @@ class Explainer:
             item for item in found if (item.package, item.needs) not in inherited and item.needs not in self.wants.local
         ]
 
-    def _overruled_third_parties(self) -> Iterator[Break]:
-        for name in (name_of(Requirement(line)) for line in self.problem.overrides):
-            for parent in self.pins[name].via if name in self.pins else ():
-                for need in self._demands(parent, name) if parent in self.added else ():
-                    if not satisfies(self.versions[name], need, protected=name in self.fixed):
-                        yield Break(parent, name, shown(need), self.versions[name])
+    def _overruled_third_parties(self, pool: Executor) -> Iterator[Break]:
+        names = [name for line in self.problem.overrides if (name := name_of(Requirement(line))) in self.pins]
+        pairs = [(parent, name) for name in names for parent in self.pins[name].via if parent in self.added]
+        for (parent, name), needs in zip(pairs, pool.map(lambda pair: self._demands(*pair), pairs), strict=True):
+            for need in needs:
+                if not satisfies(self.versions[name], need, protected=name in self.fixed):
+                    yield Break(parent, name, shown(need), self.versions[name])
 
     def _overruled(self, item: Break) -> Finding:
         outcome = f"gets {item.found}" if item.found else "goes without"

@@ -187,9 +187,8 @@ class Solver:
             for name in named
             if name not in self.fixed and any(name_of(r) == name and r.specifier for r in self.wants.roots)
         ]
-        attempts = [("add", name) for name in pinned[:3]] + [
-            ("override", name) for name in named if name in self.fixed
-        ][:2]
+        attempts = [("add", name) for name in pinned[:3]]
+        attempts += [("override", name) for name in named if name in self.fixed][:2]
         attempts += [("override", name) for name in named if name not in self.fixed and name not in pinned][-3:]
         ways = [way for key, name in attempts if (way := self._way_out(key, name, problem))]
         fallback = "Use the recipe's `add`, `override` or `drop`, or choose another base."

@@ -189,14 +189,9 @@ class Collector:
         if verdict.wanted is None:
             return
         wanted = _unconditional(verdict.wanted)
-        uses_sources = manifest and verdict.finding.action != DROPPED and name not in self.rules.forced
-        source = (
-            _source_of(wanted.url)
-            if wanted.url
-            else self._uv_source(name, manifest)
-            if manifest and uses_sources
-            else None
-        )
+        source = _source_of(wanted.url) if wanted.url else None
+        if not source and manifest and verdict.finding.action != DROPPED and name not in self.rules.forced:
+            source = self._uv_source(name, manifest)
         if source and "path" in source:
             self._path((manifest.folder if manifest else self.tree.root) / source["path"], wanted.extras, name)
         elif source:

@@ -58,8 +58,6 @@ def push(engine: Engine, name: str, registry: str | None, progress: Progress, ta
     )
 
     def send(reference: Reference) -> None:
-        if reference.is_local:
-            raise InputError(f"{reference} names no registry", "Pass --registry HOST/PREFIX.")
         warn_of_large_layers(engine, image, reference.registry, progress)
         engine.tag(image.id, str(reference))
         engine.transfer("push", reference, progress)
