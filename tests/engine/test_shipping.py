@@ -142,6 +142,16 @@ def test_push_with_nowhere_to_go_is_refused_before_the_build(app, name):
     assert "no registry is set" in ran.err
 
 
+def test_run_without_a_gpu_takes_the_only_arch_that_was_built(app):
+    project = app(name="lonely", recipe={"skip-checks": [*STACK_CHECKS, "imports"]})
+    command = ["run", project.folder, "--", "printenv", "PYTORCH_ROCM_ARCH"]
+    rocmimg("build", *project.flags("gfx950"))
+    assert rocmimg(*command).out == "gfx950\n"
+    docker("tag", "localhost/rocmimg/lonely:gfx950", "localhost/rocmimg/lonely:gfx942")
+    assert "Pass --arch" in rocmimg(*command, status=2).err
+    docker("rmi", "localhost/rocmimg/lonely:gfx942")
+
+
 def test_push_refuses_an_image_whose_checks_were_skipped(app):
     project = app(recipe={"imports": ["app"]})
     project.build()

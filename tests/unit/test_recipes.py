@@ -1,3 +1,4 @@
+import datetime
 import json
 import re
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 import tomlkit
 
+from rocmimg.build.job import Job
 from rocmimg.errors import InputError, RefusedError
 from rocmimg.inventory import Installed
 from rocmimg.policy import load_policy
@@ -173,3 +175,10 @@ def test_readme_and_list_agree_on_how_far_each_stack_was_taken(cli):
         name, _, tested, _ = re.split(r"\s{2,}", line)
         assert re.search(rf"(?m)^\| `{name}` .*\| {tested} \|$", readme)
     assert "gpu" not in {tomlkit.parse(path.read_text())["tested"] for path in builtin_recipes().values()}
+
+
+@pytest.mark.parametrize(("days_from_now", "repeatable"), [(-1, True), (0.001, False), (400, False)])
+def test_date_makes_a_build_repeatable_only_once_it_is_over(tmp_path, days_from_now, repeatable):
+    day = (datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(days_from_now)).date()
+    (tmp_path / "rocmimg.toml").write_text(f'base = "localhost/base"\nexclude-newer = {day}')
+    assert Job(load_target(str(tmp_path)), "gfx942").is_repeatable is repeatable

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import json
 import re
 from collections.abc import Sequence
@@ -65,8 +66,11 @@ class Job:
             Reference.parse(name)
         self.settings = HostSettings.discover()
         self.lock_path = self.options.lock or target.home / f"{self.recipe.name}-{self.arch}.lock"
+        # Until the day is over, more can be uploaded within it.
+        today = datetime.datetime.now(datetime.timezone.utc).date()
+        self._is_dated = (self.recipe.exclude_newer or today) < today
         distinguishing = (target.label, self.recipe.name, self.arch, self.base_name, self.settings.indexes)
-        self._key = storage.digest(*distinguishing)[:16]
+        self._key = storage.digest(*distinguishing, self._is_dated)[:16]
 
     @cached_property
     def engine(self) -> Engine:
@@ -126,7 +130,7 @@ class Job:
         uv = Uv(self.settings, take_inventory(environment, self.progress))
         resolver = Resolver(uv, self.recipe.exclude_newer, self._previous_lock, frozen=self.options.locked)
         # With a date and no lock, the answer must not depend on what this machine built before.
-        resolver.keep_versions = bool(self.committed_lock or not self.recipe.exclude_newer)
+        resolver.keep_versions = bool(self.committed_lock or not self._is_dated)
         torch = None
         if self.recipe.torch and "torch" not in uv.inventory.distributions:
             torch = plan_torch(self.recipe, resolver)
@@ -150,7 +154,7 @@ class Job:
         """What the user should know about where the plan's versions came from."""
         if self.committed_lock and not self.lock_is_current:
             return [f"{self.lock_path.name} is out of date, and was followed as far as it fits. Run `rocmimg lock`."]
-        if not self.committed_lock and not self.plan.is_fresh and not self.recipe.exclude_newer:
+        if not self.committed_lock and not self.plan.is_fresh and not self._is_dated:
             return ["The versions are those of the last run; --upgrade looks for newer ones."]
         return []
 
@@ -175,7 +179,7 @@ class Job:
     @property
     def is_repeatable(self) -> bool:
         """Whether the image's inputs are known without resolving."""
-        return bool(self.committed_lock or self.recipe.exclude_newer) and not self.options.upgrade
+        return bool(self.committed_lock or self._is_dated) and not self.options.upgrade
 
     def inputs_digest(self, base: str, lock: Lock | None) -> str:
         return identity.inputs_digest(self.recipe, self.arch, base, self.fetcher, lock.dumps() if lock else None)

@@ -73,6 +73,11 @@ def require_arch(arch: str | None) -> str:
     return arch
 
 
+def _only_arch_built(engine: Engine, name: str) -> str | None:
+    built = [arch for arch in load_policy().gfx["arch"] if engine.inspect(local_name(name, arch))]
+    return built[0] if len(built) == 1 else None
+
+
 def find_image(
     engine: Engine, target: str, arch: str | None, registry_flag: str | None, progress: Progress, pull: bool = True
 ) -> tuple[str, Image | None]:
@@ -81,7 +86,7 @@ def find_image(
     if name:
         if name not in builtin_recipes() and (image := engine.inspect(name)) and not arch:
             return name, image
-        registry, arch = find_registry(registry_flag), require_arch(arch)
+        registry, arch = find_registry(registry_flag), require_arch(arch or _only_arch_built(engine, name))
         published = [str(moving_name(registry, name, arch))] if registry else []
         candidates = [local_name(name, arch), *[name] * (name not in builtin_recipes()), *published]
     for candidate in candidates:
