@@ -48,6 +48,7 @@ def step_seconds(log):
     stages = dict(re.findall(r"(?m)^(#\d+) \[([\w.-]+) +\d+/\d+\]", first_build))
     for number, value in dict(re.findall(r"(?m)^(#\d+) DONE ([\d.]+)s", first_build)).items():
         seconds[stages.get(number, "other")] += float(value)
+    seconds["export"] = float(re.search(r"exporting layers (?:([\d.]+)s )?done", text)[1] or 0)
     return seconds
 
 
@@ -76,9 +77,10 @@ def one_round(stack, folder, samples):
         if who == "ours":
             seconds, ran = timed(ROCMIMG, "build", *flags, "--network=host", "--json", "-t", made[-1], env=env)
             steps = step_seconds(ran.json["images"][0]["log"]) if measure != "unchanged" else {}
-            for stage, value in steps.items():
-                samples[f"ours {measure}: {stage}"].append(value)
             if steps:
+                first_step = re.search(r"\[ *([\d.]+)s\] (Installing|Building)", ran.err)
+                for stage, value in {"until the first step": float(first_step[1]), **steps}.items():
+                    samples[f"ours {measure}: {stage}"].append(value)
                 samples[f"ours {measure} less checks"].append(seconds - seconds_in_checks(steps))
         else:
             options = ["--network=host", f"--secret=id=ca,src={CA_BUNDLE}", f"--build-arg=BASE={base}"]

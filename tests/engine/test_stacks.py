@@ -42,7 +42,8 @@ def test_trl(trl):
 
 @pytest.mark.stacks
 def test_verl(tmp_path):
-    checks, _ = build(extending(tmp_path, "verl", source={"pypi": "verl==0.9.0"}), "vllm")
+    from_vllm = ["cachetools", "fastapi", "uvicorn"]  # verl imports them, and counts on a real vLLM to bring them
+    checks, _ = build(extending(tmp_path, "verl", source={"pypi": "verl==0.9.0"}, add=from_vllm), "vllm")
     assert "RayPPOTrainer" in checks["imports"]["detail"]
 
 
