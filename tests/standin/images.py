@@ -15,8 +15,8 @@ from tests.support.system import HOME, SUDO, apt_install, conda_create, say, suc
 HERE = Path(__file__).parent
 DEBIAN_PACKAGES = "ca-certificates,gcc,g++,libc6-dev,git,patch,clang-22,lld-22,llvm-22,clang-tools-22,libamdhip64-5"
 TORCH = {
-    "3.12": ["python=3.12", "pytorch-cpu=2.13.*=cpu_generic*", "torchvision=*=cpu*", "numpy=2.3", "pip"],
-    "3.10": ["python=3.10", "pytorch-cpu=2.10.*=cpu_generic*", "torchvision=*=cpu*", "numpy=2.2", "pip"],
+    "3.12": ["python=3.12", "pytorch-cpu 2.13.* cpu_generic*", "torchvision * cpu*", "numpy=2.3", "pip"],
+    "3.10": ["python=3.10", "pytorch-cpu 2.10.* cpu_generic*", "torchvision * cpu*", "numpy=2.2", "pip"],
 }
 PYTHON_OF = {"wheels": "3.12", "pytorch": "3.12", "sglang": "3.10", "vllm": "3.12"}
 NAMES = list(PYTHON_OF)
