@@ -85,8 +85,7 @@ def _already_published(job: Job) -> list[str]:
     from rocmimg.registry.publishing import reuse_published
 
     base = Reference.parse(job.base_name)
-    here = job.engine.inspect(job.base_name)
-    if base.is_local or (here and not here.digests):
+    if base.is_local or ((here := job.engine.inspect(job.base_name)) and not here.digests):
         digest = None
     else:
         digest = job.locked_base_digest or base.digest or Client(base.registry).digest(base)
@@ -94,11 +93,9 @@ def _already_published(job: Job) -> list[str]:
     job.options = replace(options, base_digest=digest)
     inputs = job.inputs_digest(digest or job.base.digest or job.base.image.id, job.committed_lock)
     immutable, moving = published_names(options.registry, job.recipe.name, job.arch, inputs)
-    return (
-        [str(immutable), *[str(moving)] * options.push]
-        if reuse_published(immutable, moving if options.push else None)
-        else []
-    )
+    if not reuse_published(immutable, moving if options.push else None):
+        return []
+    return [str(immutable), str(moving)] if options.push else [str(immutable)]
 
 
 def build_one(target: Target, arch: str, options: Options, progress: Progress) -> Outcome:

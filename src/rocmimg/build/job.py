@@ -186,13 +186,18 @@ class Job:
 
     @cached_property
     def _inputs(self) -> str:
+        return self.inputs_digest(self.base.digest or self.base.image.id, self._lock_to_hash())
+
+    def _lock_to_hash(self) -> Lock | None:
         """The resolved lock counts whenever something that could not be known beforehand went into it."""
+        if self.lock_is_current:
+            return self.committed_lock
+        if self.committed_lock or not self.is_repeatable:
+            return self.plan.lock
         direct = [package.payload for package, _ in self.plan.wants.direct.values()]
         commits = [tree.revision for tree in direct if isinstance(tree, Tree)]
         floats = any(pin in commits and not name.endswith(pin) for name, pin in self.plan.lock.sources.items())
-        by_date_alone = self.is_repeatable and not self.committed_lock and not floats
-        lock = self.committed_lock if self.lock_is_current else None if by_date_alone else self.plan.lock
-        return self.inputs_digest(self.base.digest or self.base.image.id, lock)
+        return self.plan.lock if floats else None
 
     def _labels(self) -> dict[str, str]:
         plan, recipe = self.plan, self.recipe

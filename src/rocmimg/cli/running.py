@@ -61,9 +61,8 @@ def run(
     for required in (wanted, here):
         launch.require_arch(required, name)
     words = launch.command(command, smoke)
-    needed = launch.smoke.gpus if smoke and launch.smoke else int(gpus not in (None, "none"))
     if not only_print:
-        require_gpus(host, gpus, needed)
+        require_gpus(host, gpus, launch.gpu_count(smoke, int(gpus not in (None, "none"))))
         if gpus is None and not host.gpus:
             warn("there is no AMD GPU here, so the container gets none")
             gpus = "none"
@@ -123,7 +122,7 @@ def export(
     launch = images.Launch.from_labels(found)
     launch.require_arch(wanted, name)
     words = launch.command(command, smoke)
-    gpus = count if count is not None else launch.smoke.gpus if smoke and launch.smoke else 1
+    gpus = launch.gpu_count(smoke, 1) if count is None else count
 
     if kind == "kubernetes":
         job = formats.kubernetes_job(name, launch, words, gpus)

@@ -48,6 +48,9 @@ class Launch:
                 f"{image} was built for {self.arch}, not {arch}", f"Use the {arch} image of {self.name}."
             )
 
+    def gpu_count(self, smoke: bool, otherwise: int) -> int:
+        return self.smoke.gpus if smoke and self.smoke else otherwise
+
     def command(self, given: tuple[str, ...], smoke: bool) -> list[str]:
         if not smoke:
             return list(given)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class Explainer:
     def __post_init__(self) -> None:
         self.inventory, self.rules = self.workshop.resolver.uv.inventory, self.workshop.rules
         self.fixed = {name: version for name, (version, _) in (self.rules.provided or {}).items()}
+        self._requirements_of = functools.cache(self.workshop.requirements_of)  # each call runs uv
         self.added = additions(self.pins, self.problem)
         self.final = {name: (dist.version, dist.requires) for name, dist in self.inventory.distributions.items()}
         self.final |= {name: (pin.version, []) for name, pin in self.added.items()}
@@ -66,7 +68,7 @@ class Explainer:
     def _requirements(self, name: str, version: str | None = None) -> list[Requirement]:
         """Of the installed release, or of another. Those behind an extra are included."""
         if version or name in self.added:
-            lines = self.workshop.requirements_of(name, version or self.added[name].version)
+            lines = self._requirements_of(name, version or self.added[name].version)
         else:
             lines = self.final.get(name, ("", []))[1]
         return [need for need in parse_all(lines) if applies(need, self.inventory.markers, stubs.extras_in(lines))]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from email.parser import HeaderParser
 from pathlib import Path
@@ -168,6 +168,14 @@ class Manifest:
         sources = self.get(dict, "tool", "uv", "sources")
         found: Any = next((value for key, value in sources.items() if canonicalize_name(key) == name), [])
         return source_entries(found, name, self.path)
+
+
+def require_extras(name: str, extras: Iterable[str], known: Collection[str]) -> None:
+    for extra in extras:
+        if extra not in known:
+            raise InputError(
+                f"{name} has no extra {extra!r}.{nearest(extra, known)}", f"It has: {', '.join(known) or 'none'}."
+            )
 
 
 def source_entries(value: Any, name: str, path: Path) -> list[dict[str, Any]]:

@@ -12,9 +12,9 @@ import jinja2
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from rocmimg.errors import InputError, nearest
+from rocmimg.errors import InputError
 from rocmimg.plan import requirements_file
-from rocmimg.plan.manifest import Manifest
+from rocmimg.plan.manifest import Manifest, require_extras
 from rocmimg.plan.rules import name_of
 from rocmimg.policy import load_policy
 from rocmimg.recipe.load import project_name
@@ -83,9 +83,7 @@ def _requirements(manifest: Manifest, extras: list[str]) -> Iterator[Requirement
         for extra in (
             set(map(canonicalize_name, requirement.extras)) - seen if name_of(requirement) == manifest.name else ()
         ):
-            if extra not in manifest.extras:
-                hint = f"It has: {', '.join(manifest.extras) or 'none'}."
-                raise InputError(f"{manifest.name} has no extra {extra!r}.{nearest(extra, manifest.extras)}", hint)
+            require_extras(name_of(requirement), [extra], manifest.extras)
             seen.add(extra)
             pending += manifest.requirements(*manifest.extras[extra])
             files += manifest.files_for(extra)

@@ -16,10 +16,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from pydantic import ValidationError
 
-from rocmimg.errors import InputError, RefusedError, nearest
+from rocmimg.errors import InputError, RefusedError
 from rocmimg.plan import requirements_file
 from rocmimg.plan.findings import DROPPED, KEPT, Finding
-from rocmimg.plan.manifest import Manifest, Metadata
+from rocmimg.plan.manifest import Manifest, Metadata, require_extras
 from rocmimg.plan.packages import Package, Workshop, open_package
 from rocmimg.plan.prune import Pruned, prune_file, prune_lines
 from rocmimg.plan.rules import name_of, shown
@@ -70,7 +70,7 @@ class Collector:
     def _wheel(self, package: Package, extras: list[str]) -> None:
         assert package.static
         self.wants.local[package.name] = package
-        self._require_extras(package.name, extras, package.static.extras)
+        require_extras(package.name, extras, package.static.extras)
         for requirement in parse_all(package.static.requires):
             self._want(requirement, None, extras)
 
@@ -141,13 +141,13 @@ class Collector:
                 continue
             self._visited.add((manifest.folder, extra))
             if manifest.is_static or not manifest.installable:
-                self._require_extras(manifest.name or "the project", [extra] if extra else [], list(manifest.extras))
+                require_extras(manifest.name or "the project", [extra] if extra else [], list(manifest.extras))
                 needed = manifest.requirements(*(manifest.extras[extra] if extra else ("project", "dependencies")))
                 for file in manifest.files_for(extra):
                     self._read_file(file, manifest)
             else:
                 metadata = self._ask_backend(manifest)
-                self._require_extras(metadata.name, [extra] if extra else [], metadata.extras)
+                require_extras(metadata.name, [extra] if extra else [], metadata.extras)
                 needed = [need for need in parse_all(metadata.requires) if not (extra and applies(need, self.markers))]
             for requirement in needed:
                 self._want(requirement, manifest, [extra] if extra else [])
@@ -271,14 +271,6 @@ class Collector:
             raise InputError(f"{name} has a bad requires-python: {specifier!r}", "Write it like >=3.10.") from error
         if not suits:
             raise RefusedError(f"{name} needs Python {specifier}, and the base has {python}", "Choose another base.")
-
-    @staticmethod
-    def _require_extras(name: str, extras: Iterable[str], known: list[str]) -> None:
-        for extra in extras:
-            if extra not in known:
-                raise InputError(
-                    f"{name} has no extra {extra!r}.{nearest(extra, known)}", f"It has: {', '.join(known) or 'none'}."
-                )
 
 
 def _unconditional(requirement: Requirement) -> Requirement:
