@@ -8,10 +8,13 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
+
+from rocmimg.errors import InputError
 
 #: Everything is under this folder, so clearing the cache spares whatever else shares its root.
 LAYOUT = "rocmimg-v1"
@@ -45,9 +48,27 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def make_folder(path: Path) -> None:
+    """Make a folder that any user of an image can read, whatever the umask. A link in its place is an error."""
+    try:
+        mode = path.lstat().st_mode
+    except FileNotFoundError:
+        mode = 0
+    if not stat.S_ISDIR(mode):
+        path.mkdir()
+    if stat.S_IMODE(mode) != 0o755:
+        path.chmod(0o755)
+
+
+def _is_stream(path: Path) -> bool:
+    """Whether this is a device or a pipe, such as /dev/stdout, which must be written to rather than replaced."""
+    names_a_descriptor = path.parent in (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
+    return path.exists() and (names_a_descriptor or path.is_char_device() or path.is_fifo())
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only if the block ends well."""
+    """A file that takes the place of `path` only if the block ends well. A link is replaced, and not followed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name[:80]}.{os.urandom(4).hex()}.partial")
     try:
@@ -59,8 +80,15 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
+    with path.open("ab") if _is_stream(path) else replacing(path) as file:
         file.write(text.encode())
+
+
+def append_text(path: Path, text: str) -> None:
+    if path.is_symlink() and not _is_stream(path):
+        raise InputError(f"{path} is a link, and nothing is written through a link", "Name the file itself.")
+    with path.open("a", encoding="utf-8") as file:
+        file.write(text)
 
 
 def cached_json(kind: str, key: str, compute: Callable[[], Any]) -> Any:

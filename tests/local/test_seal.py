@@ -211,6 +211,19 @@ def test_undo_keeps_a_file_that_was_edited_since(sealed):
     assert Path(kept).read_text().endswith("timeout = 5\n")
 
 
+def test_guard_sets_a_linked_file_aside_and_undo_links_it_again(unsealed):
+    shared, link = unsealed.folder / "dotfiles-pip.conf", unsealed.venv / "pip.conf"
+    shared.write_text("[global]\ntimeout = 5\n")
+    link.unlink(missing_ok=True)
+    link.symlink_to(shared)
+    unsealed.rocmimg("guard")
+    assert shared.read_text() == "[global]\ntimeout = 5\n"
+    assert "timeout = 5" in link.read_text()
+    assert "no-binary" in link.read_text()
+    assert unsealed.rocmimg("guard", "--undo", "--json").json["kept"] == []
+    assert link.readlink() == shared
+
+
 def test_constraints_come_from_metadata(unsealed):
     lines = unsealed.rocmimg("constraints").out.splitlines()
     assert {"torch==2.13.0+rocm7.2", "triton==3.7.1+rocm", "torchaudio==0+cuda.build.blocked"} <= set(lines)

@@ -9,7 +9,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from rocmimg import storage
-from rocmimg.recipe.tree import describe
+from rocmimg.errors import InputError
+from rocmimg.recipe.tree import describe, folders_of
 
 #: Contents, or a file to copy, by path in the context.
 Files = dict[str, bytes | Path]
@@ -28,42 +29,53 @@ def digest_of(files: Mapping[str, bytes | Path]) -> str:
 def synchronise(folder: Path, files: Files, managed: Collection[str]) -> bool:
     """Make the `managed` entries of `folder` hold exactly `files`, and say whether that changed anything.
 
-    Unchanged files are not touched, so the engine does not read them again. A changed one always gets a new mtime,
-    because BuildKit would miss a change that kept both size and mtime.
+    Links in the context may lead anywhere, so none is ever followed. Unchanged files are not touched, so the engine
+    does not read them again. A changed one always gets a new mtime, because BuildKit would miss a change that kept
+    both size and mtime.
     """
+    subfolders = {*managed, *folders_of(files)}
+    if clashes := subfolders.intersection(files):
+        raise InputError(f"{min(clashes)} would be both a file and a folder", "Check that path in the source.")
+    folder.mkdir(parents=True, exist_ok=True)
     changed = False
     for top in managed:
-        for parent, subfolders, names in os.walk(folder / top, topdown=False):
-            prefix = os.path.relpath(parent, folder)
-            for name in (*names, *(name for name in subfolders if os.path.islink(f"{parent}/{name}"))):
-                if f"{prefix}/{name}" not in files or os.path.isdir(f"{parent}/{name}"):
-                    os.unlink(f"{parent}/{name}")
-                    changed = True
-            if not os.listdir(parent):
-                os.rmdir(parent)
-    made: set[Path] = set()
+        changed |= _remove_unwanted(folder, top, files, subfolders)
+    for name in sorted(subfolders):  # parents sort before their children
+        storage.make_folder(folder / name)
     for name, content in files.items():
-        target = folder / name
-        if _is_current(target, content):
-            continue
-        changed = True
-        for parent_folder in reversed(
-            [path for path in target.parents if path.is_relative_to(folder) and path not in made]
-        ):
-            parent_folder.mkdir(parents=True, exist_ok=True)
-            if parent_folder != folder:
-                parent_folder.chmod(0o755)  # whatever the umask, the image's user must be able to read it
-            made.add(parent_folder)
-        target.unlink(missing_ok=True)
-        if isinstance(content, bytes):
-            target.write_bytes(content)
-        else:
-            shutil.copyfile(content, target, follow_symlinks=False)
-        if not target.is_symlink():
-            target.chmod(_mode(content))
-    for top in managed:
-        (folder / top).mkdir(parents=True, exist_ok=True)
+        if not _is_current(folder / name, content):
+            _write(folder / name, content)
+            changed = True
     return changed
+
+
+def _remove_unwanted(root: Path, name: str, files: Collection[str], folders: Collection[str]) -> bool:
+    """Remove `name`, or whatever is in it, unless it is wanted and of the wanted kind. True if anything went."""
+    path = root / name
+    if not os.path.lexists(path):
+        return False
+    if not stat.S_ISDIR(path.lstat().st_mode):
+        if name in files:
+            return False
+        path.unlink()
+        return True
+    storage.make_folder(path)  # a folder that was made read-only could not be emptied
+    removed = [_remove_unwanted(root, f"{name}/{entry}", files, folders) for entry in os.listdir(path)]
+    if name in folders:
+        return any(removed)
+    path.rmdir()
+    return True
+
+
+def _write(target: Path, content: bytes | Path) -> None:
+    # A new file, since the old one may be a link, or share its bytes with another through a hard link.
+    target.unlink(missing_ok=True)
+    if isinstance(content, bytes):
+        target.write_bytes(content)
+    else:
+        shutil.copyfile(content, target, follow_symlinks=False)
+    if not target.is_symlink():
+        target.chmod(_mode(content))
 
 
 def _mode(content: bytes | Path) -> int:

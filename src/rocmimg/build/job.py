@@ -17,7 +17,7 @@ from rocmimg.build import identity
 from rocmimg.build.base import Base, obtain
 from rocmimg.build.context import Files, synchronise
 from rocmimg.build.options import Options
-from rocmimg.build.render import FOLDERS, MARKER, render, render_torch_base
+from rocmimg.build.render import FOLDERS, render, render_torch_base, require_safe_output
 from rocmimg.build.runner import Runner
 from rocmimg.engine import Engine, find_engine
 from rocmimg.environments import ImageEnvironment
@@ -227,12 +227,10 @@ class Job:
         return render(self.plan, self.base, Uv(self.settings, self.plan.inventory), self._labels())
 
     def render_to(self, folder: Path) -> None:
-        dockerfile = folder / "Dockerfile"
-        is_ours = dockerfile.is_file() and dockerfile.read_bytes().startswith(MARKER.encode())
-        if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
-            raise InputError(f"{folder} is not empty, and rocmimg did not write it", "Give -o a new or empty folder.")
         assert self.recipe.source
         source = Path(self.recipe.source.path or "/nowhere")
+        own_paths = [entry.path for entry in (self.recipe.source, *self.recipe.components) if entry.path]
+        require_safe_output(folder, map(Path, own_paths))
         if folder.resolve().is_relative_to(source):  # or each rendering would contain the last
             pattern = f"/{folder.resolve().relative_to(source)}/"
             self.recipe = self.recipe.model_copy(update={"exclude": [*self.recipe.exclude, pattern]})

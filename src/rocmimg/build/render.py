@@ -6,7 +6,7 @@ import json
 import platform
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -48,6 +48,21 @@ class _Stages:
 
     def mark(self, label: str) -> None:
         self.marked[label] = self.current
+
+
+def require_safe_output(folder: Path, sources: Iterable[Path]) -> None:
+    """Refuse to render into a folder where that could delete a file of the user's."""
+    hint = "Give -o a new or empty folder."
+    for source in sources:
+        if source.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{folder} holds the source {source}, which rendering could overwrite", hint)
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    # The Dockerfile alone proves nothing: it may have been copied beside someone's own `project` or `state`.
+    dockerfile = folder / "Dockerfile"
+    has_our_dockerfile = dockerfile.is_file() and dockerfile.read_bytes().startswith(MARKER.encode())
+    if not has_our_dockerfile or not all((folder / name).is_dir() for name in FOLDERS):
+        raise InputError(f"{folder} is not empty, and rocmimg did not write it", hint)
 
 
 def quoted(text: str) -> str:

@@ -71,5 +71,4 @@ def write_report_files(reports: Mapping[str, Report], junit: Path | None, summar
     if junit:
         storage.write_text(junit, report_formats.junit(reports))
     if summary:
-        with summary.open("a", encoding="utf-8") as file:
-            file.write(report_formats.markdown(reports))
+        storage.append_text(summary, report_formats.markdown(reports))

@@ -55,6 +55,8 @@ def _read(path: str) -> str | None:
 def write_files(files: Mapping[str, str]) -> None:
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
+        if os.path.islink(name):  # what it leads to may be shared with other environments, or be in a repository
+            os.unlink(name)
         Path(name).write_text(text, "utf-8")
         if text.startswith("#!"):
             Path(name).chmod(0o755)
@@ -64,7 +66,8 @@ def apply_guard(files: Mapping[str, str]) -> None:
     """Write the files, first noting what they held so that even a half-finished guard can be undone."""
     folders = {str(folder) for name in (*files, str(UNDO)) for folder in Path(name).parents if not folder.exists()}
     notes = {"files": {name: [_read(name), text] for name, text in files.items()}, "folders": sorted(folders)}
-    write_files({str(UNDO): json.dumps(notes)})
+    links = {name: os.readlink(name) for name in files if os.path.islink(name)}
+    write_files({str(UNDO): json.dumps(notes | {"links": links})})
     write_files(files)
 
 
@@ -74,13 +77,16 @@ def undo_guard() -> dict[str, Any]:
         return {"guarded": False, "kept": []}
     notes, kept = json.loads(UNDO.read_text("utf-8")), []
     for name, (before, written) in notes["files"].items():
-        now = _read(name)
-        if now == before:
+        now, link = _read(name), notes.get("links", {}).get(name)
+        if os.path.islink(name) if link else now == before:
             continue
-        if now not in (None, written):
+        if now not in (None, written, before):
             kept.append(f"{name}.rocmimg-edited")
             write_files({kept[-1]: now or ""})
-        if before is None:
+        if link:
+            Path(name).unlink(missing_ok=True)
+            os.symlink(link, name)
+        elif before is None:
             Path(name).unlink()
         else:
             write_files({name: before})

@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -54,8 +54,9 @@ class Tree:
             return self
 
         def fill(folder: Path) -> None:
+            for name in sorted(folders_of(self.files)):  # before any link is there to be taken for one
+                storage.make_folder(folder / name)
             for name in self.files:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(self.root / name, folder / name, follow_symlinks=False)
             for patch in patches:
                 # Inside another repository, git would skip every file and still succeed.
@@ -93,6 +94,15 @@ def describe(path: Path) -> str:
     return f"link {os.readlink(path)}" if stat.S_ISLNK(mode) else f"{mode & 0o100} {sha256(str(path))}"
 
 
+def folders_of(paths: Iterable[str]) -> set[str]:
+    """Every folder that these relative paths pass through."""
+    folders: set[str] = set()
+    for path in paths:
+        while (path := path.rpartition("/")[0]) and path not in folders:
+            folders.add(path)
+    return folders
+
+
 def _spec(patterns: Sequence[str]) -> GitIgnoreSpec:
     from pathspec import GitIgnoreSpec
 
@@ -123,13 +133,15 @@ def _working_files(root: Path) -> Iterator[str]:
         yield from _walk(root, "", ())
         return
     environments = tuple(name.removesuffix("pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg"))
+    # git still lists what it tracked in a folder that has since been replaced by a link.
+    links = tuple(f"{folder}/" for folder in folders_of(names) if (root / folder).is_symlink())
     for name in names:
         path = root / name
-        if name.startswith(environments) or path.is_relative_to(storage.cache_root()):
+        if name.startswith((*environments, *links)) or path.is_relative_to(storage.cache_root()):
             continue
         if path.is_symlink() or path.is_file():
             yield name
-        elif path.is_dir():  # a submodule
+        elif (path / ".git").exists():  # a submodule; any other folder's files are listed by themselves
             yield from (f"{name.rstrip('/')}/{inner}" for inner in _working_files(path))
 
 
