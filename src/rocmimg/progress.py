@@ -12,3 +12,27 @@ class Progress:
 
     def warn(self, text: str) -> None:
         """Something that the user should read."""
+
+
+class Unrepeated(Progress):
+    """Passes each step and warning on only once, for work that is done more than once in a run."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._said: set[str] = set()
+
+    def step(self, text: str) -> None:
+        if self._is_new(text):
+            self._progress.step(text)
+
+    def output(self, line: str) -> None:
+        self._progress.output(line)
+
+    def warn(self, text: str) -> None:
+        if self._is_new(text):
+            self._progress.warn(text)
+
+    def _is_new(self, text: str) -> bool:
+        is_new = text not in self._said
+        self._said.add(text)
+        return is_new

@@ -12,12 +12,12 @@ import pytest
 from rocmimg.config import find_registry
 from rocmimg.engine import Image
 from rocmimg.errors import InputError, ServiceError
-from rocmimg.progress import Progress
 from rocmimg.reference import Reference
 from rocmimg.registry.client import INDEXES, MANIFESTS, Client, RemoteImage
 from rocmimg.registry.publishing import warn_of_large_layers
 from rocmimg.registry.pulling import require_room
 from rocmimg.registry.transport import RateLimitError
+from tests.support.listening import Listener
 from tests.support.packages import Server, write_files
 
 TAGS, LATEST = "/v2/app/tags/list", "/v2/app/manifests/latest"
@@ -196,10 +196,6 @@ def test_registry_comes_from_flag_variable_or_file_and_is_never_made_up(servers,
             find_registry(wrong)
 
 
-class Warnings(Progress, list):
-    warn = list.append
-
-
 class SizedEngine:
     name = "docker"
 
@@ -208,10 +204,10 @@ class SizedEngine:
 
 
 def test_disk_and_layer_limits(tmp_path):
-    warnings = Warnings()
-    require_room(SizedEngine(tmp_path), RemoteImage("", [1000], {}, None), "small", warnings)
+    heard = Listener()
+    require_room(SizedEngine(tmp_path), RemoteImage("", [1000], {}, None), "small", heard)
     with pytest.raises(ServiceError, match=r"huge takes 2500000\.0 GB to"):
-        require_room(SizedEngine(tmp_path), RemoteImage("", [10**15], {}, None), "huge", warnings)
+        require_room(SizedEngine(tmp_path), RemoteImage("", [10**15], {}, None), "huge", heard)
     for registry in ("ghcr.io", "other.example"):
-        warn_of_large_layers(SizedEngine(), Image("id", [], [], {}, {}, ""), registry, warnings)
-    assert warnings == ["a layer is 20.0 GB before compression, and ghcr.io refuses any over 10 GB after it"]
+        warn_of_large_layers(SizedEngine(), Image("id", [], [], {}, {}, ""), registry, heard)
+    assert heard.warnings == ["a layer is 20.0 GB before compression, and ghcr.io refuses any over 10 GB after it"]

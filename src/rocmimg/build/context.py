@@ -10,7 +10,8 @@ from pathlib import Path
 
 from rocmimg import storage
 from rocmimg.errors import InputError
-from rocmimg.recipe.tree import describe, folders_of
+from rocmimg.recipe.listing import folders_of
+from rocmimg.recipe.tree import describe
 
 #: Contents, or a file to copy, by path in the context.
 Files = dict[str, bytes | Path]

@@ -32,7 +32,7 @@ from rocmimg.plan.resolver import Resolver
 from rocmimg.plan.torch_index import plan_torch
 from rocmimg.plan.uv import Uv
 from rocmimg.policy import load_policy
-from rocmimg.progress import Progress
+from rocmimg.progress import Progress, Unrepeated
 from rocmimg.recipe.load import Target, source_from_flag
 from rocmimg.recipe.sources import Fetcher
 from rocmimg.recipe.tree import Tree
@@ -103,7 +103,8 @@ class Job:
 
     @cached_property
     def fetcher(self) -> Fetcher:
-        return Fetcher(self.settings, self.progress, self._previous_lock.sources if self._previous_lock else {})
+        pins = self._previous_lock.sources if self._previous_lock else {}
+        return Fetcher(self.settings, Unrepeated(self.progress), pins)
 
     @property
     def locked_base_digest(self) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -11,15 +12,15 @@ from rocmimg import process, storage
 from rocmimg.errors import InputError, ServiceError
 from rocmimg.secrets import redact
 
+#: A hook or a CI job may have pointed these at another repository.
+_NOT_INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_CEILING_DIRECTORIES")
+_SUBMODULE_MODE = "160000"
 
-def _git(folder: Path, *arguments: str) -> process.Completed:
-    # A hook or a CI job may have pointed these at another repository.
-    env = {
-        name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-    }
-    return process.run(
-        ["git", "-c", "core.autocrlf=false", *arguments], cwd=folder, env=env | {"GIT_TERMINAL_PROMPT": "0"}
-    )
+
+def _git(folder: Path, *arguments: str | Path, **variables: str) -> process.Completed:
+    env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    env |= {"GIT_TERMINAL_PROMPT": "0", **variables}
+    return process.run(["git", "-c", "core.autocrlf=false", *arguments], cwd=folder, env=env)
 
 
 def _must(done: process.Completed, url: str) -> str:
@@ -90,3 +91,31 @@ def version_of_commit(url: str, commit: str) -> str:
         _must(_git(folder, "remote", "add", "origin", url), url)
         _must(_git(folder, "fetch", "--quiet", "--tags", "--filter=tree:0", "origin", commit), url)
         return described_version(folder, commit) or f"0+g{commit[:7]}"
+
+
+def apply(patch: Path, folder: Path) -> process.Completed:
+    # Inside another repository, git would skip every file and still succeed.
+    return _git(folder, "apply", "--whitespace=nowarn", patch, GIT_CEILING_DIRECTORIES=str(folder.parent))
+
+
+def working_files(folder: Path, repository: Path) -> tuple[list[str], set[str]]:
+    """The paths in a folder of `repository` that are tracked or not ignored, and which of them are submodules."""
+    done = _git(folder, "ls-files", "-z", "-t", "--stage", "--others", "--exclude-standard")
+    if done.status:
+        hint = "Repair the repository, or give --source a copy that has no .git."
+        if "safe.directory" in done.stderr:
+            # We do not pass that setting ourselves: it lets the owner's git configuration run programs as this user.
+            trust = shlex.join(["git", "config", "--global", "--add", "safe.directory", str(repository)])
+            hint = f"Run rocmimg as the repository's owner or, if you trust them, run `{trust}`."
+        reason = done.stderr.strip().partition("\n")[0]
+        raise InputError(f"git cannot list {folder}, so its ignored files cannot be kept out: {reason}", hint)
+    names, submodules = [], set()
+    for entry in filter(None, done.stdout.split("\0")):
+        if entry.startswith("? "):  # untracked
+            names.append(entry[2:])
+            continue
+        details, _, name = entry.partition("\t")
+        names.append(name)
+        if details.split()[1] == _SUBMODULE_MODE:
+            submodules.add(name)
+    return list(dict.fromkeys(names)), submodules  # a file in conflict is listed once for each side

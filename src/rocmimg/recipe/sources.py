@@ -47,7 +47,9 @@ class Fetcher:
         path = Path(str(source.path))
         if not path.exists():
             raise InputError(f"the source {path} does not exist", "Correct `path`, which is relative to the recipe.")
-        return Tree(path, str(path), live=True, describe=lambda: git.described_version(path)) if path.is_dir() else path
+        if not path.is_dir():
+            return path
+        return Tree(path, str(path), live=True, describe=lambda: git.described_version(path), progress=self.progress)
 
     def commit(self, url: str, rev: str) -> str:
         key = f"{without_credentials(url)}@{rev}"
