@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterable
 
+from rocmimg.secrets import redact
+
 
 class RocmimgError(Exception):
     """The message gives the cause, and `hint` the next step."""
@@ -14,6 +16,19 @@ class RocmimgError(Exception):
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message)
         self.hint = hint
+
+    def to_json(self) -> dict[str, object]:
+        return {"message": redact(str(self)), "hint": redact(self.hint), "exit_code": self.exit_code}
+
+
+class InternalError(RocmimgError):
+    """Something that rocmimg did not foresee."""
+
+    #: The file with the traceback.
+    log: str | None = None
+
+    def to_json(self) -> dict[str, object]:
+        return super().to_json() | {"log": self.log}
 
 
 class BuildError(RocmimgError):

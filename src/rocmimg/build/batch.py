@@ -11,7 +11,8 @@ from typing import Any
 from rocmimg import process
 from rocmimg.build.job import Job
 from rocmimg.build.options import Options
-from rocmimg.errors import InputError, RocmimgError, from_os_error
+from rocmimg.crashes import as_reportable
+from rocmimg.errors import InputError, RocmimgError
 from rocmimg.names import published_names
 from rocmimg.policy import load_policy
 from rocmimg.progress import Progress
@@ -44,7 +45,7 @@ class Outcome:
 
     def to_json(self) -> dict[str, Any]:
         report = self.report.to_json() if self.report else {"checks": [], "notice": None}
-        error = self.error and {"message": str(self.error), "hint": self.error.hint, "exit_code": self.error.exit_code}
+        error = self.error and self.error.to_json()
         plain = {key: getattr(self, key) for key in ("name", "arch", "status", "id", "tags")}
         log = str(self.log) if self.log else None
         return plain | {
@@ -114,8 +115,8 @@ def build_one(target: Target, arch: str, options: Options, progress: Progress) -
 
                 outcome.tags = push(job.engine, built.id, options.registry, progress, options.remote_tags)
             outcome.status = PUSHED if options.push else BUILT
-    except (RocmimgError, OSError) as error:
-        outcome.error = error if isinstance(error, RocmimgError) else from_os_error(error)
+    except Exception as error:  # whatever it is, the other images still get their turn
+        outcome.error = as_reportable(error)
         outcome.report = error.report if isinstance(error, CheckFailedError) else outcome.report
     outcome.seconds = time.monotonic() - start
     return outcome

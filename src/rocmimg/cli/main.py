@@ -10,9 +10,7 @@ import sys
 import click
 
 from rocmimg import __version__
-from rocmimg.cli import building, checking, examining, running, shipping
-from rocmimg.cli.terminal import show_error
-from rocmimg.errors import RocmimgError, from_os_error
+from rocmimg.cli import building, checking, examining, running, shipping, terminal
 
 INTERRUPTED = 130
 
@@ -45,6 +43,7 @@ def main(arguments: list[str] | None = None) -> int:
     # CI cancels a job with SIGTERM, which needs the same clean-up as Ctrl-C.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    terminal.json_documents.clear()
     try:
         return int(cli.main(arguments, prog_name="rocmimg", standalone_mode=False) or 0)
     except click.ClickException as error:
@@ -53,7 +52,11 @@ def main(arguments: list[str] | None = None) -> int:
     except (click.Abort, KeyboardInterrupt):
         click.echo("Interrupted.", err=True)
         return INTERRUPTED
-    except (RocmimgError, OSError) as error:
-        expected = error if isinstance(error, RocmimgError) else from_os_error(error)
-        show_error(expected)
-        return expected.exit_code
+    except Exception as error:
+        from rocmimg.crashes import as_reportable
+
+        reportable = as_reportable(error)
+        terminal.show_error(reportable)
+        if "--json" in own and not terminal.json_documents:  # a second document would make the output invalid
+            terminal.show_json({"error": reportable.to_json()})
+        return reportable.exit_code

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from rich.status import Status
 
 STATUS_COLOURS = {"passed": "green", "failed": "red", "warning": "yellow", "not-checked": "cyan"}
+#: What the current command has printed as JSON.
+json_documents: list[Any] = []
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -53,6 +55,7 @@ def show_json(value: Any, indent: int | None = 2) -> None:
     import json
 
     click.echo(json.dumps(value, indent=indent))
+    json_documents.append(value)
 
 
 def as_yaml(value: Any) -> str:
