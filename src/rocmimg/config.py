@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import os
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,6 +13,7 @@ from rocmimg.errors import InputError, nearest
 from rocmimg.reference import Reference
 from rocmimg.textfiles import read_toml
 
+DEFAULT_SILENCE_SECONDS = 120
 _KEYS = {"registry": str, "insecure-registries": list}
 
 
@@ -62,3 +64,11 @@ def allows_plain_http(registry: str) -> bool:
     except ValueError:
         is_loopback = host == "localhost"
     return is_loopback or registry in _settings().get("insecure-registries", [])
+
+
+def silence_limit() -> float:
+    """How many seconds git or a server may go without a sign of life."""
+    text = os.environ.get("ROCMIMG_SILENCE_LIMIT") or str(DEFAULT_SILENCE_SECONDS)
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?", text) or not float(text):
+        raise InputError(f"ROCMIMG_SILENCE_LIMIT is {text!r}", "Give it a number of seconds above 0, such as 300.")
+    return float(text)

@@ -8,25 +8,37 @@ import re
 from typing import IO, TYPE_CHECKING, Any
 
 from rocmimg import __version__, secrets
-from rocmimg.errors import InputError, ServiceError
+from rocmimg.config import silence_limit
+from rocmimg.errors import InputError, ServiceError, SilenceError
 from rocmimg.network import HostSettings
 
 if TYPE_CHECKING:
     import requests
 
 MAX_DOWNLOAD_BYTES = 20 << 30
-TIMEOUT_SECONDS = (15, 120)
+CONNECT_SECONDS = 15
+
+
+def timeouts() -> tuple[float, float]:
+    """How long to wait for a connection, and for the next bytes."""
+    return min(CONNECT_SECONDS, silence_limit()), silence_limit()
 
 
 def http_session(settings: HostSettings) -> requests.Session:
     """With the one retry policy: a few tries, never a long wait, and the last answer handed back as it is."""
     import requests
     from requests.adapters import HTTPAdapter
+    from urllib3.exceptions import ReadTimeoutError
     from urllib3.util import Retry
 
     class BoundedRetry(Retry):
         def parse_retry_after(self, retry_after: str) -> float:
             return min(super().parse_retry_after(retry_after), 10)
+
+        def increment(self, *arguments: Any, **details: Any) -> BoundedRetry:
+            if isinstance(details.get("error"), ReadTimeoutError):  # trying again would multiply the limit
+                raise details["error"]
+            return super().increment(*arguments, **details)
 
     retry = BoundedRetry(3, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False)
     session = requests.Session()
@@ -47,7 +59,7 @@ class RemoteFile(io.RawIOBase):
 
     def _request(self, first: int, last: int) -> requests.Response:
         headers = {"Range": f"bytes={first}-{last}", "Accept-Encoding": "identity"}
-        response = self.session.get(self.url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
+        response = self.session.get(self.url, headers=headers, stream=True, timeout=timeouts())
         if response.status_code != 206 or not re.search(r"/\d+$", response.headers.get("Content-Range", "")):
             response.close()
             raise OSError("no range requests")
@@ -85,7 +97,7 @@ def download(url: str, target: IO[bytes], settings: HostSettings) -> str:
         with http_session(settings) as session:
             # "identity", or a .tar.gz may arrive unpacked and miss its hash.
             headers, auth = {"Accept-Encoding": "identity"}, settings.credentials_for(url)
-            response = session.get(url, stream=True, timeout=TIMEOUT_SECONDS, auth=auth, headers=headers)
+            response = session.get(url, stream=True, timeout=timeouts(), auth=auth, headers=headers)
             if not response.ok:
                 raise ServiceError(
                     f"{shown} answered {response.status_code}", "Check the address and your credentials."
@@ -98,6 +110,8 @@ def download(url: str, target: IO[bytes], settings: HostSettings) -> str:
                     )
                 digest.update(chunk)
                 target.write(chunk)
+    except requests.ReadTimeout as error:
+        raise SilenceError(shown, silence_limit()) from error
     except requests.RequestException as error:
         hint = "Check the network, your proxy settings and SSL_CERT_FILE."
         raise ServiceError(f"cannot download {shown}: {secrets.redact(str(error))}", hint) from error

@@ -53,6 +53,14 @@ class ServiceError(RocmimgError):
     exit_code = 4
 
 
+class SilenceError(ServiceError):
+    """A program or a server gave no sign of life in time."""
+
+    def __init__(self, what: str, seconds: float) -> None:
+        hint = "Check the network and the server. If it is only slow, raise ROCMIMG_SILENCE_LIMIT."
+        super().__init__(f"{what} was silent for {seconds:g} s", hint)
+
+
 def from_os_error(error: OSError) -> RocmimgError:
     where = f" ({error.filename})" if error.filename else ""
     expected: RocmimgError = InputError(f"{error.strerror or error}{where}", "Check that path and its permissions.")

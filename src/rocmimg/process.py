@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import logging
 import os
+import re
+import selectors
 import shlex
 import signal
+import struct
 import subprocess
+import tempfile
+import termios
 import threading
+import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from rocmimg.errors import ServiceError
+from rocmimg.errors import ServiceError, SilenceError
 from rocmimg.secrets import redact
 
 Command = Sequence[str | Path]
@@ -24,6 +32,9 @@ Command = Sequence[str | Path]
 Stop = Callable[["subprocess.Popen[bytes]"], None]
 
 SECONDS_TO_CLEAN_UP = 30
+_PAUSE_SECONDS = 0.2
+_LINES_REMEMBERED = 1000
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _log = logging.getLogger(__name__)
 _running: dict[subprocess.Popen[bytes], tuple[threading.Thread, Stop]] = {}
 _interrupted: set[subprocess.Popen[bytes]] = set()
@@ -68,6 +79,72 @@ def stream(
         for line in child.stdout:
             on_line(redact(line.decode("utf-8", "replace").rstrip()))
         return child.wait()
+
+
+def watch(
+    command: Command,
+    on_line: Callable[[str], None],
+    *,
+    silence: float,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    as_terminal: bool = False,
+) -> Completed:
+    """Run a program that reports its progress, and stop it if it says nothing new for `silence` seconds.
+
+    `on_line` gets its standard error. With `as_terminal` the program believes that both its outputs are a terminal,
+    for those that report progress nowhere else, and `on_line` gets both.
+    """
+    recent: deque[str] = deque(maxlen=_LINES_REMEMBERED)
+    reader, writer = _open_terminal() if as_terminal else os.pipe()
+    with open(reader, "rb", 0) as said, open(writer, "wb", 0) as theirs, tempfile.TemporaryFile() as output:
+        with _started(command, env, cwd, None, writer if as_terminal else output, writer, press_ctrl_c) as child:
+            theirs.close()
+            deadline = time.monotonic() + silence
+            for line in _lines_and_pauses(said, child):
+                if line and line not in recent:  # a progress bar that is only drawn again is no progress
+                    recent.append(line)
+                    on_line(line)
+                    deadline = time.monotonic() + silence
+                elif time.monotonic() > deadline:
+                    raise SilenceError(Path(command[0]).name, silence)
+            child.wait()
+        output.seek(0)
+        return Completed(child.returncode, os.fsdecode(output.read()), "\n".join(recent))
+
+
+def _open_terminal() -> tuple[int, int]:
+    reader, writer = os.openpty()
+    fcntl.ioctl(writer, termios.TIOCSWINSZ, struct.pack("4H", 500, 160, 0, 0))  # rows and columns
+    return reader, writer
+
+
+def _lines_and_pauses(output: IO[bytes], child: subprocess.Popen[bytes]) -> Iterator[str]:
+    """The child's lines as plain text, and an empty one for each short pause, until the child ends."""
+    unfinished, is_open = b"", True
+    with selectors.DefaultSelector() as selector:
+        selector.register(output, selectors.EVENT_READ)
+        while is_open:
+            if not selector.select(_PAUSE_SECONDS):
+                is_open = child.poll() is None  # ssh may leave a process behind that keeps the output open
+                yield ""
+                continue
+            try:
+                data = output.read(1 << 16)
+            except OSError:  # how a terminal says that it was closed
+                data = b""
+            is_open = bool(data)
+            *lines, unfinished = re.split(rb"[\r\n]", unfinished + data)
+            yield from map(_plain, lines)
+    yield _plain(unfinished)
+    while child.poll() is None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(_PAUSE_SECONDS)
+        yield ""
+
+
+def _plain(line: bytes) -> str:
+    return redact(_ESCAPE_SEQUENCE.sub("", line.decode("utf-8", "replace")).strip())
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ class Progress:
 
 
 class Unrepeated(Progress):
-    """Passes each step and warning on only once, for work that is done more than once in a run."""
+    """Passes each text on only once, for work that is done more than once in a run."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -26,7 +26,8 @@ class Unrepeated(Progress):
             self._progress.step(text)
 
     def output(self, line: str) -> None:
-        self._progress.output(line)
+        if self._is_new(line):
+            self._progress.output(line)
 
     def warn(self, text: str) -> None:
         if self._is_new(text):

@@ -89,12 +89,12 @@ def _already_published(job: Job) -> list[str]:
     if base.is_local or ((here := job.engine.inspect(job.base_name)) and not here.digests):
         digest = None
     else:
-        digest = job.locked_base_digest or base.digest or Client(base.registry).digest(base)
+        digest = job.locked_base_digest or base.digest or Client(base.registry, job.progress).digest(base)
     # Should it come to a build, it is on the base that was hashed, whatever this machine has under that tag.
     job.options = replace(options, base_digest=digest)
     inputs = job.inputs_digest(digest or job.base.digest or job.base.image.id, job.committed_lock)
     immutable, moving = published_names(options.registry, job.recipe.name, job.arch, inputs)
-    if not reuse_published(immutable, moving if options.push else None):
+    if not reuse_published(immutable, moving if options.push else None, job.progress):
         return []
     return [str(immutable), str(moving)] if options.push else [str(immutable)]
 

@@ -57,7 +57,7 @@ def run(
     wanted = images.wanted_arch(arch, host) if arch else here
     with TerminalProgress(verbose=True) as progress:
         name, image = images.find_image(chosen, target, wanted, registry, progress, pull=not only_print)
-    launch = images.Launch.from_labels(image.labels if image else images.published(name).labels)
+        launch = images.Launch.from_labels(image.labels if image else images.published(name, progress).labels)
     for required in (wanted, here):
         launch.require_arch(required, name)
     words = launch.command(command, smoke)
@@ -111,7 +111,7 @@ def export(
 
     wanted = images.wanted_arch(arch, Host()) if arch or images.stack_name(target) else None
     if kind == "kubernetes":
-        name, found = images.find_for_cluster(target, wanted, registry)
+        name, found = images.find_for_cluster(target, wanted, registry, TerminalProgress())
     elif output is None:
         raise click.UsageError(f"--format {kind} needs -o FILE")
     else:

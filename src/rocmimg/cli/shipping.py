@@ -75,7 +75,9 @@ def tags(target: str, archs: tuple[str, ...], registry: str | None, as_json: boo
 
     stack, wanted = stack_name(target), list(map(load_policy().arch, archs))
     repository = Reference.parse(f"{require_registry(registry)}/{stack}" if stack else target)
-    found = [entry for entry in list_published(repository) if not wanted or entry["arch"] in wanted]
+    with TerminalProgress() as progress:
+        published = list_published(repository, progress)
+    found = [entry for entry in published if not wanted or entry["arch"] in wanted]
     if as_json:
         show_json({"repository": repository.name, "tags": found})
     elif not found:

@@ -15,12 +15,17 @@ from pathlib import Path
 from typing import IO, Any, ClassVar
 
 from rocmimg import process, storage
-from rocmimg.errors import BuildError, InputError, ServiceError
-from rocmimg.progress import Progress
+from rocmimg.config import silence_limit
+from rocmimg.errors import BuildError, InputError, ServiceError, SilenceError
+from rocmimg.progress import Progress, Unrepeated
 from rocmimg.reference import Reference
 
 #: The status with which `run` reports its own failure rather than the container's.
 ENGINE_FAILED = 125
+#: Unpacking a layer of 20 GB is silent, so a pull or a push may be so for this many times the usual limit.
+TRANSFER_PATIENCE = 5
+# The end of a progress line: a bar, a size or a time.
+_AMOUNT_SO_FAR = re.compile(r"\s+(\[[=>+ -]*\]|[\d.]+ ?[kKMGT]?i?[Bb]\b|\d+ ?s$).*")
 _ABSENT = ("no such image", "no such object", "image not known")
 _NO_SUCH_PATH = re.compile(r"(?i)could not find the file|could not be found on container|no such container:path")
 
@@ -108,14 +113,19 @@ class Engine(abc.ABC):
     def transfer(self, direction: str, reference: Reference, progress: Progress) -> None:
         """`direction` is "pull" or "push"."""
         progress.step(f"{direction.capitalize()}ing {reference}")
-        lines: list[str] = []
+        stages = Unrepeated(progress)
 
         def note(line: str) -> None:
-            lines.append(line)
-            progress.output(line)
+            stages.output(_AMOUNT_SO_FAR.sub("", line))
 
-        if process.stream([self.program, direction, *self._transfer_flags(reference), str(reference)], note):
-            output = "\n".join(lines[-5:])
+        # Off a terminal an engine says nothing for the whole of a layer, which may take an hour.
+        command = [self.program, direction, *self._transfer_flags(reference), str(reference)]
+        try:
+            done = process.watch(command, note, silence=silence_limit() * TRANSFER_PATIENCE, as_terminal=True)
+        except SilenceError as error:
+            raise ServiceError(f"cannot {direction} {reference}: {error}", error.hint) from error
+        if done.status:
+            output = done.last_words(5)
             limited = "toomanyrequests" in output or "429 " in output
             wait = (
                 "The registry is limiting requests: wait, use a mirror, or run" if limited else "Check the name, or run"

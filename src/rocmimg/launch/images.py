@@ -107,16 +107,18 @@ def find_image(
     return candidates[-1], engine.require(str(pull_published(engine, remote, progress)))
 
 
-def published(name: str) -> RemoteImage:
+def published(name: str, progress: Progress) -> RemoteImage:
     reference = Reference.parse(name)
     if reference.is_local:
         raise InputError(f"a cluster cannot pull {name}", "Publish it with `rocmimg push`, and give that name.")
-    return find_published(reference)
+    return find_published(reference, progress)
 
 
-def find_for_cluster(target: str, arch: str | None, registry_flag: str | None) -> tuple[str, Mapping[str, str]]:
+def find_for_cluster(
+    target: str, arch: str | None, registry_flag: str | None, progress: Progress
+) -> tuple[str, Mapping[str, str]]:
     """A published image's name by digest, and its labels. No engine is needed."""
     stack = stack_name(target)
     name = str(moving_name(require_registry(registry_flag), stack, require_arch(arch))) if stack else target
-    image = published(name)
+    image = published(name, progress)
     return str(Reference.parse(name).at(image.digest)), image.labels

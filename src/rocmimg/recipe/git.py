@@ -1,4 +1,4 @@
-"""Fetches one commit of a repository."""
+"""Runs git: on a repository elsewhere, to fetch one commit, and on the user's folder, to read it."""
 
 from __future__ import annotations
 
@@ -6,74 +6,107 @@ import os
 import re
 import shlex
 import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from rocmimg import process, storage
-from rocmimg.errors import InputError, ServiceError
-from rocmimg.secrets import redact
+from rocmimg.config import silence_limit
+from rocmimg.errors import InputError, ServiceError, SilenceError
+from rocmimg.progress import Progress
+from rocmimg.secrets import redact, without_credentials
 
 #: A hook or a CI job may have pointed these at another repository.
 _NOT_INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_CEILING_DIRECTORIES")
 _SUBMODULE_MODE = "160000"
 
 
-def _git(folder: Path, *arguments: str | Path, **variables: str) -> process.Completed:
+def _git(
+    folder: Path, *arguments: str | Path, on_line: Callable[[str], None] = lambda _: None, **variables: str
+) -> process.Completed:
     env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     env |= {"GIT_TERMINAL_PROMPT": "0", **variables}
-    return process.run(["git", "-c", "core.autocrlf=false", *arguments], cwd=folder, env=env)
+    # A small fetch is otherwise unpacked object by object, which reports no progress to a pipe.
+    settings = ["-c", "core.autocrlf=false", "-c", "fetch.unpackLimit=1"]
+    return process.watch(["git", *settings, *arguments], on_line, silence=silence_limit(), cwd=folder, env=env)
 
 
-def _must(done: process.Completed, url: str) -> str:
-    if done.status:
-        hint = "Check the address, the network and your git credentials; --source takes a local copy."
-        raise ServiceError(f"cannot fetch {redact(url)}:\n{done.last_words(5)}", hint)
-    return done.stdout
+@dataclass(frozen=True)
+class Remote:
+    """A repository at an address. Commands ask for --progress, so that a slow server is told from a dead one."""
 
+    url: str
+    progress: Progress
 
-def _find_in_history(folder: Path, url: str, rev: str) -> str:
-    _must(_git(folder, "fetch", "--quiet", "--tags", url, "+refs/heads/*:refs/remotes/origin/*"), url)
-    found = _git(folder, "rev-parse", "--verify", "--quiet", f"{rev}^{{commit}}")
-    if found.status:
-        raise InputError(f"{redact(url)} has no commit {rev}", "Correct `rev`.")
-    return found.stdout.strip()
+    def resolve(self, rev: str) -> str:
+        """The full id of a branch, a tag or a shortened id."""
+        if re.fullmatch(r"[0-9a-fA-F]{40}", rev):
+            return rev.lower()
+        self.progress.step(f"Looking up {rev} in {without_credentials(self.url)}")
+        with storage.scratch() as folder:
+            listing = self._must(folder, "ls-remote", self.url, rev, f"{rev}^{{}}")
+            refs = {name: commit for commit, name in map(str.split, listing.splitlines())}
+            for name in (f"refs/tags/{rev}^{{}}", f"refs/tags/{rev}", f"refs/heads/{rev}", rev):
+                if name in refs:
+                    return refs[name]
+            if not re.fullmatch(r"[0-9a-fA-F]{7,39}", rev):
+                raise InputError(f"{redact(self.url)} has no branch or tag {rev!r}", "Correct `rev`.")
+            self._start(folder)
+            return self._find_in_history(folder, rev)
 
+    def check_out(self, commit: str, submodules: bool, folder: Path) -> None:
+        """Fill an empty folder with the commit's files."""
+        self.progress.step(f"Fetching {without_credentials(self.url)} at {commit[:12]}")
+        self._start(folder)
+        if self._try(folder, "fetch", "--progress", "--depth=1", "origin", commit).status:
+            self._find_in_history(folder, commit)  # some servers hand out only whole branches
+        self._must(folder, "checkout", "--progress", "--detach", commit)
+        if submodules:
+            # Only a repository on this machine may name submodules on this machine.
+            local = ["-c", "protocol.file.allow=always"] if self.url.startswith(("/", "file:")) else []
+            update = [*local, "submodule", "update", "--progress", "--init", "--recursive"]
+            if self._try(folder, *update, "--depth=1").status:
+                self._must(folder, *update)
+        shutil.rmtree(folder / ".git")  # it holds the address, credentials included
 
-def resolve(url: str, rev: str) -> str:
-    """The full id of a branch, a tag or a shortened id."""
-    if re.fullmatch(r"[0-9a-fA-F]{40}", rev):
-        return rev.lower()
-    with storage.scratch() as folder:
-        listing = _must(_git(folder, "ls-remote", url, rev, f"{rev}^{{}}"), url)
-        refs = {name: commit for commit, name in map(str.split, listing.splitlines())}
-        for name in (f"refs/tags/{rev}^{{}}", f"refs/tags/{rev}", f"refs/heads/{rev}", rev):
-            if name in refs:
-                return refs[name]
-        if not re.fullmatch(r"[0-9a-fA-F]{7,39}", rev):
-            raise InputError(f"{redact(url)} has no branch or tag {rev!r}", "Correct `rev`.")
-        _must(_git(folder, "init", "--quiet"), url)
-        return _find_in_history(folder, url, rev)
+    def version_of(self, commit: str) -> str:
+        """A version from the tag that is nearest to the commit."""
+        self.progress.step(f"Reading the tags of {without_credentials(self.url)}")
+        with storage.scratch() as folder:
+            self._start(folder)
+            self._must(folder, "fetch", "--progress", "--tags", "--filter=tree:0", "origin", commit)
+            return described_version(folder, commit) or f"0+g{commit[:7]}"
 
+    def _start(self, folder: Path) -> None:
+        self._must(folder, "init", "--quiet")
+        self._must(folder, "remote", "add", "origin", self.url)  # relative submodule addresses start from it
 
-def check_out(url: str, commit: str, submodules: bool, folder: Path) -> None:
-    _must(_git(folder, "init", "--quiet"), url)
-    _must(_git(folder, "remote", "add", "origin", url), url)  # relative submodule addresses start from it
-    if _git(folder, "fetch", "--quiet", "--depth=1", "origin", commit).status:
-        _find_in_history(folder, url, commit)  # some servers hand out only whole branches
-    _must(_git(folder, "checkout", "--quiet", "--detach", commit), url)
-    if submodules:
-        # Only a repository on this machine may name submodules on this machine.
-        local = ["-c", "protocol.file.allow=always"] if url.startswith(("/", "file:")) else []
-        update = [*local, "submodule", "update", "--init", "--recursive"]
-        if _git(folder, *update, "--depth=1").status:
-            _must(_git(folder, *update), url)
-    shutil.rmtree(folder / ".git")  # it holds the address, credentials included
+    def _find_in_history(self, folder: Path, rev: str) -> str:
+        self._must(folder, "fetch", "--progress", "--tags", "origin", "+refs/heads/*:refs/remotes/origin/*")
+        found = self._try(folder, "rev-parse", "--verify", "--quiet", f"{rev}^{{commit}}")
+        if found.status:
+            raise InputError(f"{redact(self.url)} has no commit {rev}", "Correct `rev`.")
+        return found.stdout.strip()
+
+    def _try(self, folder: Path, *arguments: str) -> process.Completed:
+        try:
+            return _git(folder, *arguments, on_line=self.progress.output)
+        except SilenceError as error:
+            raise ServiceError(f"cannot fetch {redact(self.url)}: {error}", error.hint) from error
+
+    def _must(self, folder: Path, *arguments: str) -> str:
+        done = self._try(folder, *arguments)
+        if done.status:
+            hint = "Check the address, the network and your git credentials; --source takes a local copy."
+            raise ServiceError(f"cannot fetch {redact(self.url)}:\n{done.last_words(5)}", hint)
+        return done.stdout
 
 
 def head(folder: Path) -> str | None:
     """The commit of a working folder, if it has one."""
-    return (
-        _git(folder, "rev-parse", "--verify", "--quiet", "HEAD").stdout.strip() or None if shutil.which("git") else None
-    )
+    if not shutil.which("git"):
+        return None
+    return _git(folder, "rev-parse", "--verify", "--quiet", "HEAD").stdout.strip() or None
 
 
 def described_version(folder: Path, rev: str = "HEAD") -> str | None:
@@ -83,14 +116,6 @@ def described_version(folder: Path, rev: str = "HEAD") -> str | None:
     match = re.fullmatch(r"v?(\d+(?:\.\d+)*(?:(?:a|b|rc)\d+)?(?:\.post\d+)?)-(\d+)-(g\w{7})\w*", text.strip())
     # The distance goes in the local part, so that pins on the tagged release still match.
     return (match[1] if match[2] == "0" else f"{match[1]}+{match[2]}.{match[3]}") if match else None
-
-
-def version_of_commit(url: str, commit: str) -> str:
-    with storage.scratch() as folder:
-        _must(_git(folder, "init", "--quiet"), url)
-        _must(_git(folder, "remote", "add", "origin", url), url)
-        _must(_git(folder, "fetch", "--quiet", "--tags", "--filter=tree:0", "origin", commit), url)
-        return described_version(folder, commit) or f"0+g{commit[:7]}"
 
 
 def apply(patch: Path, folder: Path) -> process.Completed:

@@ -70,6 +70,7 @@ def working_files(root: Path, progress: Progress) -> Iterator[str]:
     if not shutil.which("git"):
         message = f"{root} is in a git repository, and without git its ignored files cannot be told"
         raise InputError(message, "Install git, or give --source a copy that has no .git.")
+    progress.step(f"Listing the files of {root}")
     names, submodules = git.working_files(root, repository)
     if not names or names == ["./"]:
         if repository != root:

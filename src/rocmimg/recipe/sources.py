@@ -53,7 +53,7 @@ class Fetcher:
 
     def commit(self, url: str, rev: str) -> str:
         key = f"{without_credentials(url)}@{rev}"
-        self.pins[key] = self.pins.get(key) or self.locked.get(key) or git.resolve(url, rev)
+        self.pins[key] = self.pins.get(key) or self.locked.get(key) or git.Remote(url, self.progress).resolve(rev)
         return self.pins[key]
 
     def _pinned_file(
@@ -85,18 +85,17 @@ class Fetcher:
             return (folder / name).replace(storage.cache_dir(f"downloads/{found}") / name)
 
     def _git(self, url: str, rev: str, submodules: bool) -> Tree:
-        shown, commit = without_credentials(url), self.commit(url, rev)
+        remote, commit = git.Remote(url, self.progress), self.commit(url, rev)
 
         def fill(folder: Path) -> None:
-            self.progress.step(f"Fetching {shown} at {commit[:12]}")
-            git.check_out(url, commit, submodules, folder)
+            remote.check_out(commit, submodules, folder)
 
         root = storage.cached_folder("git", f"{commit}{'-submodules' * submodules}", fill)
 
         def describe() -> str | None:
-            return str(storage.cached_json("versions", commit, lambda: git.version_of_commit(url, commit)))
+            return str(storage.cached_json("versions", commit, lambda: remote.version_of(commit)))
 
-        return Tree(root, shown, commit, describe=describe)
+        return Tree(root, without_credentials(url), commit, describe=describe)
 
 
 def _intact(digest: str | None) -> Path | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rocmimg.errors import ServiceError
+from rocmimg.progress import Progress, Unrepeated
 from rocmimg.reference import Reference
 from rocmimg.registry.transport import Transport
 
@@ -38,8 +39,12 @@ class RemoteImage:
 
 
 class Client:
-    def __init__(self, registry: str) -> None:
+    def __init__(self, registry: str, progress: Progress | None = None) -> None:
         self.transport = Transport(registry)
+        self.progress = Unrepeated(progress or Progress())
+
+    def _announce(self, reference: Reference) -> None:
+        self.progress.step(f"Asking the registry about {reference.name}")
 
     def _garbled(self, what: str) -> ServiceError:
         return ServiceError(
@@ -61,6 +66,7 @@ class Client:
 
     def digest(self, reference: Reference) -> str | None:
         """By HEAD where possible, which Docker Hub does not count against the pull limit."""
+        self._announce(reference)
         response = self.transport.request("HEAD", self._path(reference), _ACCEPT)
         if response is None or "Docker-Content-Digest" in response.headers:
             return None if response is None else response.headers["Docker-Content-Digest"]
@@ -68,6 +74,7 @@ class Client:
         return manifest.digest if manifest else None
 
     def manifest(self, reference: Reference) -> Manifest | None:
+        self._announce(reference)
         response = self.transport.request("GET", self._path(reference), _ACCEPT)
         if response is None:
             return None
@@ -101,6 +108,7 @@ class Client:
             raise self._garbled(f"an incomplete manifest for {reference}") from error
 
     def tags(self, reference: Reference) -> list[str]:
+        self._announce(reference)
         found: set[str] = set()
         path: str | None = f"/v2/{reference.repository}/tags/list"
         for _ in range(MOST_PAGES):

@@ -67,15 +67,15 @@ def push(engine: Engine, name: str, registry: str | None, progress: Progress, ta
     if not registry:
         return list(tags)
     immutable, moving = published_names(registry, image.labels[labels.NAME], image.labels[labels.ARCH], inputs)
-    if not reuse_published(immutable, moving):
+    if not reuse_published(immutable, moving, progress):
         send(immutable)
         send(moving)
     return [*tags, str(immutable), str(moving)]
 
 
-def reuse_published(immutable: Reference, moving: Reference | None) -> bool:
+def reuse_published(immutable: Reference, moving: Reference | None, progress: Progress) -> bool:
     """Whether the registry already has these inputs. If so they are never overwritten, and `moving` follows them."""
-    client = Client(immutable.registry)
+    client = Client(immutable.registry, progress)
     digest = client.digest(immutable)
     if digest and moving:
         client.point(moving, digest)

@@ -41,7 +41,7 @@ def require_room(engine: Engine, image: RemoteImage, name: str, progress: Progre
 def pull_checked(engine: Engine, reference: Reference, progress: Progress) -> None:
     """Pull, after seeing that it fits."""
     try:
-        remote = Client(reference.registry).image(reference)
+        remote = Client(reference.registry, progress).image(reference)
     except ServiceError as error:  # the engine may have a mirror or a proxy that we lack
         progress.warn(f"the size of {reference} is unknown, so free disk is not checked: {error}")
     else:
@@ -50,8 +50,8 @@ def pull_checked(engine: Engine, reference: Reference, progress: Progress) -> No
     engine.transfer("pull", reference, progress)
 
 
-def find_published(reference: Reference) -> RemoteImage:
-    client = Client(reference.registry)
+def find_published(reference: Reference, progress: Progress) -> RemoteImage:
+    client = Client(reference.registry, progress)
     if image := client.image(reference):
         return image
     others = [tag for tag in client.tags(reference) if "-" not in tag]
@@ -62,7 +62,7 @@ def find_published(reference: Reference) -> RemoteImage:
 
 def pull_published(engine: Engine, reference: Reference, progress: Progress) -> Reference:
     """By digest, so that the image is the one that was looked up even if the tag moves meanwhile."""
-    remote = find_published(reference)
+    remote = find_published(reference, progress)
     exact = reference.at(remote.digest)
     if (image := engine.inspect(str(exact))) is None:
         require_room(engine, remote, str(reference), progress)
@@ -73,8 +73,8 @@ def pull_published(engine: Engine, reference: Reference, progress: Progress) -> 
     return exact
 
 
-def list_published(repository: Reference) -> list[dict[str, Any]]:
-    client = Client(repository.registry)
+def list_published(repository: Reference, progress: Progress) -> list[dict[str, Any]]:
+    client = Client(repository.registry, progress)
     tags = client.tags(repository)
     with ThreadPoolExecutor(4) as pool:
         images = list(pool.map(lambda tag: client.image(replace(repository, tag=tag)), tags))

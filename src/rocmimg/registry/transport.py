@@ -12,9 +12,9 @@ from urllib.parse import urljoin, urlsplit
 import requests
 
 from rocmimg import secrets
-from rocmimg.config import allows_plain_http
-from rocmimg.downloads import TIMEOUT_SECONDS, http_session
-from rocmimg.errors import ServiceError
+from rocmimg.config import allows_plain_http, silence_limit
+from rocmimg.downloads import http_session, timeouts
+from rocmimg.errors import ServiceError, SilenceError
 from rocmimg.network import HostSettings
 from rocmimg.reference import DOCKER_HUB
 from rocmimg.registry.credentials import Credentials, stored_credentials
@@ -73,9 +73,9 @@ class Transport:
 
     def _send(self, method: str, url: str, headers: Mapping[str, str], **options: Any) -> requests.Response:
         try:
-            return self.session.request(
-                method, url, headers=headers, auth=_as_it_is, timeout=TIMEOUT_SECONDS, **options
-            )
+            return self.session.request(method, url, headers=headers, auth=_as_it_is, timeout=timeouts(), **options)
+        except requests.ReadTimeout as error:
+            raise SilenceError(urlsplit(url).netloc, silence_limit()) from error
         except requests.RequestException as error:
             reason = re.sub(r"\?[^\s)]*", "", str(error))  # a redirect's query is a signed address
             raise ServiceError(
