@@ -7,7 +7,7 @@ import pytest
 from rocmimg.errors import InputError, RefusedError
 from rocmimg.inventory import Installed
 from rocmimg.recipe.load import source_from_flag
-from tests.support.packages import project_files, tar_gz, wheel, write_files
+from tests.support.packages import metadata, project_files, tar_gz, wheel, write_files
 from tests.support.planning import finding, locked, modelled
 from tests.support.repositories import commit, git
 
@@ -194,3 +194,25 @@ def test_password_in_the_recipe_reaches_neither_manifest_nor_lock_nor_source(pla
     assert result.versions["a"] == "3.0"
     assert "hunter22" not in result.wants.pruned["pyproject.toml"].text + result.lock.dumps() + str(result.to_json())
     assert "rocmimg.toml" not in result.source.files
+
+
+@pytest.mark.parametrize("declared", [{}, {"requires": []}, {"requires": [], "version": "1.0"}])
+@pytest.mark.parametrize("stated_by", ["pyproject.toml", "backend", "wheel"])
+def test_component_for_another_python_is_refused(plan, tmp_path, declared, stated_by):
+    files = project_files("part", dynamic=True, project={"requires-python": ">=3.13"})
+    if stated_by == "backend":
+        files = project_files("part", dynamic=True) | {"METADATA.in": metadata("part", "1.0", python=">=3.13")}
+        declared = {}  # with both `version` and `requires` the backend is never asked
+    path = write_files(tmp_path / "part", files)
+    if stated_by == "wheel":
+        name, data = wheel("part", "1.0", python=">=3.13")
+        path = write_files(tmp_path, {name: data}) / name
+    with pytest.raises(RefusedError, match=r"part needs Python >=3\.13, and the base has 3\.12\.3"):
+        plan(recipe={"components": [{"name": "part", "path": str(path), **declared}]})
+
+
+def test_wheel_by_address_for_another_python_is_refused(plan, index):
+    url = index.wheel("part", "1.0", python=">=3.13")
+    for arguments in ({"recipe": {"source": {"url": url}}}, {"recipe": {"add": [f"part @ {url}"]}}):
+        with pytest.raises(RefusedError, match=r"part needs Python >=3\.13"):
+            plan(**arguments)

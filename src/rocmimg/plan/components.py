@@ -10,7 +10,7 @@ from rocmimg.errors import InputError, RefusedError
 from rocmimg.inventory import Inventory
 from rocmimg.plan.findings import BUILT, KEPT, Finding
 from rocmimg.plan.manifest import Metadata
-from rocmimg.plan.packages import Package, Workshop, is_wheel, open_package
+from rocmimg.plan.packages import Package, Workshop, is_wheel, open_package, require_python
 from rocmimg.policy import load_policy
 from rocmimg.recipe.model import Component, Patch, Recipe
 from rocmimg.recipe.sources import unpacked
@@ -89,6 +89,8 @@ def plan_component(component: Component, workshop: Workshop, project: Tree | Pat
         payload = (payload if isinstance(payload, Tree) else unpacked(payload)).patched(patches)
 
     package = open_package(payload, component.subdirectory)
+    markers = workshop.resolver.uv.inventory.markers
+    require_python(component.name, package.requires_python, markers)
     env = {**package.env, **{name: value.replace("{arch}", workshop.arch) for name, value in component.env.items()}}
     if component.version and "SETUPTOOLS_SCM_PRETEND_VERSION" in package.env:
         env["SETUPTOOLS_SCM_PRETEND_VERSION"] = component.version
@@ -99,6 +101,7 @@ def plan_component(component: Component, workshop: Workshop, project: Tree | Pat
         metadata = Metadata(found_name or component.name, version, component.requires)
     else:
         metadata = workshop.metadata(package, component.name)
+        require_python(component.name, metadata.requires_python, markers)  # a setup.py tells only now
         requires = metadata.requires if component.requires is None else component.requires
         metadata = replace(metadata, version=version or metadata.version, requires=requires)
     if metadata.name != component.name:

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from rocmimg import __version__, storage
 from rocmimg.downloads import RemoteFile
@@ -45,6 +46,8 @@ class Package:
     version: str | None = None
     #: What can be had without building.
     static: Metadata | None = None
+    #: As far as it is stated without building.
+    requires_python: str | None = None
     #: The build backend. None for a wheel.
     system: dict[str, Any] | None = None
     build_requires: Sequence[str] = ()
@@ -70,12 +73,18 @@ def open_package(payload: Tree | Path, subdirectory: str = "") -> Package:
             metadata = Metadata.parse(wheel_metadata(payload))
         except (zipfile.BadZipFile, StopIteration) as error:
             raise InputError(f"{payload.name} is not a wheel", "Check that the file is complete.") from error
-        return replace(package, name=metadata.name, version=metadata.version, static=metadata)
+        return replace(
+            package,
+            name=metadata.name,
+            version=metadata.version,
+            static=metadata,
+            requires_python=metadata.requires_python,
+        )
     if isinstance(payload, Tree):
         facts = _read_facts(payload, subdirectory)
     else:  # spares unpacking a large archive on every run
         depth = 2 + len(Path(subdirectory).parts)
-        key = storage.digest(__version__, package.digest, subdirectory)
+        key = storage.digest(__version__, list(vars(package)), package.digest, subdirectory)
         facts = storage.cached_json("manifests", key, lambda: _read_facts(unpacked(payload, depth), subdirectory))
     facts["static"] = facts["static"] and Metadata(**facts["static"])
     return replace(package, **facts)
@@ -84,6 +93,7 @@ def open_package(payload: Tree | Path, subdirectory: str = "") -> Package:
 def _read_facts(tree: Tree, subdirectory: str) -> dict[str, Any]:
     manifest = Manifest(tree.root / subdirectory, tree.root)
     name, version, static, env = manifest.name, manifest.version, None, {}
+    requires_python = manifest.get(str, "project", "requires-python")
     in_files = manifest.files_for(None) or any(map(manifest.files_for, manifest.extras))
     if name and version and manifest.is_static and not in_files:
         lines = [str(requirement) for requirement in manifest.requirements("project", "dependencies")]
@@ -92,9 +102,7 @@ def _read_facts(tree: Tree, subdirectory: str) -> dict[str, Any]:
                 condition = f"({requirement.marker}) and " if requirement.marker else ""
                 requirement.marker = None
                 lines.append(f'{requirement} ; {condition}extra == "{extra}"')
-        static = asdict(
-            Metadata(name, version, lines, manifest.get(str, "project", "requires-python"), list(manifest.extras))
-        )
+        static = asdict(Metadata(name, version, lines, requires_python, list(manifest.extras)))
     if _ASK_GIT_FOR_A_VERSION.intersection(map(name_of, manifest.build_requires)):
         guess = version or tree.describe()
         env["SETUPTOOLS_SCM_PRETEND_VERSION"] = guess or "0+unknown"
@@ -102,10 +110,23 @@ def _read_facts(tree: Tree, subdirectory: str) -> dict[str, Any]:
         "name": name or "",
         "version": version,
         "static": static,
+        "requires_python": requires_python,
         "system": manifest.build_system,
         "build_requires": list(map(str, manifest.build_requires)),
         "env": env,
     }
+
+
+def require_python(name: str, specifier: str | None, markers: Mapping[str, str]) -> None:
+    """Refuse a package that is not for the base's Python. It is installed as it is, so no installer would."""
+    python = markers["python_full_version"].rstrip("+")
+    try:
+        suits = SpecifierSet(specifier or "").contains(python, prereleases=True)
+    except InvalidSpecifier as error:
+        raise InputError(f"{name} has a bad requires-python: {specifier!r}", "Write it like >=3.10.") from error
+    if not suits:
+        hint = f"Choose another base, or a revision of {name} that supports this Python."
+        raise RefusedError(f"{name} needs Python {specifier}, and the base has {python}", hint)
 
 
 def remote_requirements(url: str, settings: HostSettings) -> list[str]:

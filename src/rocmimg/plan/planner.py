@@ -19,7 +19,7 @@ from rocmimg.plan.components import (
 from rocmimg.plan.findings import Finding
 from rocmimg.plan.lock import Lock, LockedBase, Resolution
 from rocmimg.plan.model import Plan
-from rocmimg.plan.packages import Workshop, is_wheel
+from rocmimg.plan.packages import Workshop, is_wheel, require_python
 from rocmimg.plan.resolve import Solver
 from rocmimg.plan.resolver import Resolver, stale_lock
 from rocmimg.plan.rules import Rules, by_name, shown
@@ -73,6 +73,8 @@ def make_plan(
         for locked in resolution.packages
         if locked.kind == "sdist"
     ]
+    for package, metadata in wants.direct.values():
+        require_python(package.name, metadata.requires_python, inventory.markers)
     from_source = sdists + [package for package, _ in wants.direct.values()]
     for package in (*(component.package for component in components), *from_source, *wants.local.values()):
         if package.system:

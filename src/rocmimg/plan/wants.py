@@ -12,15 +12,14 @@ from urllib.parse import parse_qs, unquote, urlsplit, urlunsplit
 
 from packaging.markers import InvalidMarker, Marker
 from packaging.requirements import Requirement
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from pydantic import ValidationError
 
-from rocmimg.errors import InputError, RefusedError
+from rocmimg.errors import InputError
 from rocmimg.plan import requirements_file
 from rocmimg.plan.findings import DROPPED, KEPT, Finding
 from rocmimg.plan.manifest import Manifest, Metadata, require_extras
-from rocmimg.plan.packages import Package, Workshop, open_package
+from rocmimg.plan.packages import Package, Workshop, open_package, require_python
 from rocmimg.plan.prune import Pruned, prune_file, prune_lines
 from rocmimg.plan.rules import name_of, shown
 from rocmimg.probe.requirements import applies, parse_all
@@ -69,6 +68,7 @@ class Collector:
 
     def _wheel(self, package: Package, extras: list[str]) -> None:
         assert package.static
+        require_python(package.name, package.requires_python, self.markers)
         self.wants.local[package.name] = package
         require_extras(package.name, extras, package.static.extras)
         for requirement in parse_all(package.static.requires):
@@ -122,7 +122,7 @@ class Collector:
         package = open_package(self.tree, self._relative(manifest.folder))
         name = package.name or (canonicalize_name(assumed_name) if assumed_name else self._ask_backend(manifest).name)
         self.wants.local[name], self._manifests[name] = replace(package, name=name), manifest
-        self._require_python(name, manifest.get(str, "project", "requires-python"))
+        require_python(name, manifest.get(str, "project", "requires-python"), self.markers)
 
     def _ask_backend(self, manifest: Manifest) -> Metadata:
         if manifest.folder not in self._metadata:
@@ -130,7 +130,7 @@ class Collector:
             metadata = self._metadata[manifest.folder] = self.workshop.metadata(
                 package, f"metadata of {package.subdirectory}"
             )
-            self._require_python(metadata.name, metadata.requires_python)
+            require_python(metadata.name, metadata.requires_python, self.markers)
             if (manifest.folder / "requirements.txt").is_file():  # setup.py most likely reads it
                 self._read_file(manifest.folder / "requirements.txt", manifest, prune_only=True)
         return self._metadata[manifest.folder]
@@ -262,15 +262,6 @@ class Collector:
 
     def _relative(self, path: Path) -> str:
         return str(path.parent.resolve().joinpath(path.name).relative_to(self.tree.root.resolve()))
-
-    def _require_python(self, name: str, specifier: str | None) -> None:
-        python = self.markers["python_full_version"].rstrip("+")
-        try:
-            suits = SpecifierSet(specifier or "").contains(python, prereleases=True)
-        except InvalidSpecifier as error:
-            raise InputError(f"{name} has a bad requires-python: {specifier!r}", "Write it like >=3.10.") from error
-        if not suits:
-            raise RefusedError(f"{name} needs Python {specifier}, and the base has {python}", "Choose another base.")
 
 
 def _unconditional(requirement: Requirement) -> Requirement:
