@@ -1,7 +1,8 @@
 VENV := .venv
 PYTHON := $(VENV)/bin/python
 # Runs a command with an engine and the stand-in bases at hand, installing and starting what is missing.
-WITH_ENGINE := $(PYTHON) -m tests.support.services
+# STORE=containerd takes a private, current Docker with that image store.
+WITH_ENGINE := $(PYTHON) -m tests.support.services $(addprefix --store=,$(STORE))
 
 .PHONY: demo test test-unit lint stacks images bench
 

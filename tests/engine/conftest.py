@@ -1,6 +1,9 @@
 """These tests need real engines, and fail without them: run `make test`."""
 
+import subprocess
+import tempfile
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import tomlkit
@@ -8,13 +11,20 @@ import tomlkit
 from rocmimg import storage
 from tests.standin import images
 from tests.support.containers import TRL_FLAGS, Builder, rocmimg
+from tests.support.engines import ENGINES, EngineUser
 from tests.support.packages import project_files, write_files
+from tests.support.system import SUDO
+
+
+def podman_to_ourselves():
+    """Its working containers carry no label, so a test that counts them must have it alone."""
+    return storage.locked(storage.cache_dir("tests") / "podman")
 
 
 @pytest.fixture(autouse=True)
 def one_podman_test_at_a_time(request):
-    """Its working containers carry no label, so a test that counts them must have it alone."""
-    with storage.locked(storage.cache_dir("tests") / "podman") if "podman" in request.node.name else nullcontext():
+    is_ours_to_lock = "podman" in request.node.name and "user" not in request.fixturenames
+    with podman_to_ourselves() if is_ours_to_lock else nullcontext():
         yield
 
 
@@ -43,3 +53,13 @@ def trl():
     """Real TRL from the real index: the demo's image."""
     image = "localhost/rocmimg-test:trl"
     return rocmimg("build", "trl", *TRL_FLAGS, "-t", image, "--json").json["images"][0] | {"image": image}
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def user(request):
+    """Each engine in turn. The folder is not pytest's, which an ordinary user could not enter."""
+    folder = Path(tempfile.mkdtemp(prefix="rocmimg-test-"))
+    folder.chmod(0o755)
+    with podman_to_ourselves() if request.param == "podman" else nullcontext():
+        yield EngineUser(request.param, folder)
+    subprocess.run([*SUDO, "rm", "-rf", folder], check=True)

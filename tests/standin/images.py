@@ -16,6 +16,7 @@ HERE = Path(__file__).parent
 DEBIAN_PACKAGES = "ca-certificates,gcc,g++,libc6-dev,git,patch,clang-22,lld-22,llvm-22,clang-tools-22,libamdhip64-5"
 TORCH = {
     "3.12": ["python=3.12", "pytorch-cpu 2.13.* cpu_generic*", "torchvision * cpu*", "numpy=2.3", "pip"],
+    "3.12-old": ["python=3.12", "pytorch-cpu 2.10.* cpu_generic*", "torchvision * cpu*", "numpy=2.2", "pip"],
     "3.10": ["python=3.10", "pytorch-cpu 2.10.* cpu_generic*", "torchvision * cpu*", "numpy=2.2", "pip"],
 }
 PYTHON_OF = {"wheels": "3.12", "pytorch": "3.12", "sglang": "3.10", "vllm": "3.12"}
@@ -69,25 +70,35 @@ def with_torch(engine, python):
     return image
 
 
+def fingerprint(engine, name):
+    return inspect(engine, tag(name), f'{{{{index .Config.Labels "{FINGERPRINT_LABEL}"}}}}')
+
+
 def ensure(name, engine="docker"):
-    """Build a stand-in unless the engine has one made from today's files."""
-    files = [HERE / file for file in ("Dockerfile", "shape.py", "kernel.hip")]
-    inputs = digest(DEBIAN_PACKAGES, TORCH, *(file.read_bytes() for file in files))
-    if inspect(engine, tag(name), f'{{{{index .Config.Labels "{FINGERPRINT_LABEL}"}}}}') == inputs:
+    ensure_shaped(name, engine, PYTHON_OF[name], ("Dockerfile", "shape.py", "kernel.hip"), name)
+
+
+def ensure_shaped(name, engine, python, files, stage, settings=None, add_sources=None):
+    """Build a stand-in unless the engine has one made from today's files, the first of which is its Dockerfile."""
+    paths = [HERE / file for file in files]
+    inputs = digest(DEBIAN_PACKAGES, TORCH[python], settings, *(path.read_bytes() for path in paths))
+    if fingerprint(engine, name) == inputs:
         return
-    parent = with_torch(engine, PYTHON_OF[name])
+    parent = with_torch(engine, python)
     say(f"Building the stand-in base {tag(name)}")
     with tempfile.TemporaryDirectory(dir=HOME) as context:
-        for file in [*files, uv.find_uv_bin()]:
-            shutil.copy(file, context)
+        for path in [*paths, uv.find_uv_bin()]:
+            shutil.copy(path, context)
+        if add_sources:
+            add_sources(Path(context))
         bundle = ssl.get_default_verify_paths().cafile or "/etc/ssl/certs/ca-certificates.crt"
-        options = [f"--target={name}", f"--build-arg=PARENT={parent}", f"--label={FINGERPRINT_LABEL}={inputs}"]
-        build(engine, context, tag(name), *options, f"--secret=id=ca,src={bundle}")
+        options = [f"--file={context}/{files[0]}", f"--target={stage}", f"--build-arg=PARENT={parent}"]
+        options += [f"--label={FINGERPRINT_LABEL}={inputs}", f"--secret=id=ca,src={bundle}"]
+        build(engine, context, tag(name), *options)
 
 
 def copy_to_podman(name):
-    field = f'{{{{index .Config.Labels "{FINGERPRINT_LABEL}"}}}}'
-    if inspect("podman", tag(name), field) != inspect("docker", tag(name), field):
+    if fingerprint("podman", name) != fingerprint("docker", name):
         say(f"Copying {tag(name)} to Podman")
         with tempfile.TemporaryDirectory(dir=HOME) as folder:
             subprocess.run(["docker", "save", "-o", f"{folder}/image.tar", tag(name)], check=True)

@@ -1,7 +1,9 @@
 """Runs inside a stand-in's build, and gives it the awkward features of the real base that it imitates."""
 
 import base64
+import csv
 import hashlib
+import io
 import json
 import os
 import re
@@ -41,7 +43,10 @@ def hip_library(path, archs, compress=False):
 def record_line(path):
     data = path.read_bytes()
     digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
-    return f"{path.relative_to(SITE)},sha256={digest},{len(data)}\n"
+    line = io.StringIO()
+    # vLLM has file names with commas in them.
+    csv.writer(line, lineterminator="\n").writerow([path.relative_to(SITE), f"sha256={digest}", len(data)])
+    return line.getvalue()
 
 
 def metadata(name, version, requires=()):
@@ -169,6 +174,11 @@ def vllm():
     distribution("flash_attn", "2.8.3", [SITE / "flash_attn/__init__.py", SITE / "flash_attn_2_cuda.so"])
     write("/opt/rocm/.info/version", "7.2.3\n")
     write("/opt/rocm/share/amd_smi/amdsmi/__init__.py", "")
+    system_python()
+
+
+def system_python():
+    """vLLM's image has uv and no virtual environment."""
     shutil.copy("/ctx/uv", "/usr/local/bin/uv")
 
     # Debian's own blinker, with no RECORD, behind site-packages in a Python that PEP 668 guards.

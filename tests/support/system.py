@@ -2,12 +2,15 @@
 
 import asyncio
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 HOME = Path(os.environ.get("ROCMIMG_DEV_HOME", Path.home() / ".cache" / "rocmimg-dev"))
+#: A script for each engine, which runs the command that it is given with that engine and as its user.
+LAUNCHERS = HOME / "engines"
 SUDO = [] if os.geteuid() == 0 else ["sudo"]
 
 
@@ -60,3 +63,48 @@ def conda_tool(name):
         conda_create(prefix, [name])
         (prefix / "ready").touch()
     return prefix
+
+
+def debian_mirror():
+    """The mirror that this machine's apt uses."""
+    subprocess.run([*SUDO, "apt-get", "-qq", "update"], check=False)
+    query = ["apt-get", "indextargets", "--format=$(REPO_URI)", "Label: Debian"]
+    mirrors = subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
+    return mirrors[0] if mirrors else sys.exit("apt knows no Debian mirror, and the tests need one.")
+
+
+def unpacked_from_debian(suite, *packages):
+    """A folder with the files of another Debian suite's packages. The machine's own apt state is not touched."""
+    home = HOME / "tools" / f"debian-{suite}"
+    if (home / "ready").exists():
+        return home / "root"
+    say(f"About to unpack from Debian {suite} into {home}: {' '.join(packages)}")
+    shutil.rmtree(home, ignore_errors=True)
+    for folder in ("lists/partial", "cache/archives/partial", "empty"):
+        (home / folder).mkdir(parents=True)
+    (home / "status").touch()
+    keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
+    (home / "sources.list").write_text(f"deb [signed-by={keyring}] {debian_mirror()} {suite} main\n")
+    places = {
+        "Etc::SourceList": "sources.list",
+        "Etc::SourceParts": "empty",
+        "State::Lists": "lists",
+        "State::Status": "status",
+        "Cache": "cache",
+    }
+    apt = ["apt-get", "-qq", *(f"-oDir::{key}={home / name}" for key, name in places.items())]
+    subprocess.run([*apt, "update"], check=True)
+    subprocess.run([*apt, "download", *packages], cwd=home, check=True)
+    for package in home.glob("*.deb"):
+        subprocess.run(["dpkg-deb", "--extract", package, home / "root"], check=True)
+    (home / "ready").touch()
+    return home / "root"
+
+
+def write_launcher(path, variables, before=(), after=()):
+    """A script that runs its arguments with these variables set."""
+    command = [*before, "env", *(f"{name}={value}" for name, value in variables.items()), *after]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
+    path.chmod(0o755)
+    return path
