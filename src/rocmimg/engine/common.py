@@ -27,6 +27,8 @@ TRANSFER_PATIENCE = 5
 # The end of a progress line: a bar, a size or a time.
 _AMOUNT_SO_FAR = re.compile(r"\s+(\[[=>+ -]*\]|[\d.]+ ?[kKMGT]?i?[Bb]\b|\d+ ?s$).*")
 _ABSENT = ("no such image", "no such object", "image not known")
+# Podman gives its runtime's failure the status of a command that cannot be run.
+_RUNTIME_FAILED = re.compile(r"(?m)^Error: .*OCI permission denied")
 _NO_SUCH_PATH = re.compile(r"(?i)could not find the file|could not be found on container|no such container:path")
 
 
@@ -164,7 +166,7 @@ class Engine(abc.ABC):
         except BaseException:
             process.run([self.program, "rm", "--force", name])
             raise
-        if done.status == ENGINE_FAILED:
+        if done.status == ENGINE_FAILED or (done.status and _RUNTIME_FAILED.search(done.stderr)):
             raise self._trouble(f"{self.name} cannot run a container", done.last_words())
         if done.status:
             self.connect()  # a daemon that dies mid-run looks like a failed command
@@ -202,10 +204,17 @@ class Engine(abc.ABC):
         command += [f"--cache-from={cache}" for cache in request.cache_from]
         command += [f"--cache-to={cache}" for cache in request.cache_to]
         with storage.scratch() as folder:
-            command += [f"--iidfile={folder}/id", str(request.context)]
+            command += [*self._result_flags(folder), str(request.context)]
             if self._run_build(command, on_line):
                 raise BuildError(f"{self.name} build failed")
-            return (folder / "id").read_text().strip().removeprefix("sha256:")
+            return self._built_image(folder)
+
+    def _result_flags(self, folder: Path) -> list[str]:
+        """The flags that make a build say, in `folder`, which image it made."""
+        return [f"--iidfile={folder}/id"]
+
+    def _built_image(self, folder: Path) -> str:
+        return (folder / "id").read_text().strip().removeprefix("sha256:")
 
     def _run_build(self, command: list[str], on_line: Callable[[str], None]) -> int:
         return process.stream(command, on_line, env=os.environ | {"DOCKER_BUILDKIT": "1"})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import re
 import shutil
@@ -54,6 +55,25 @@ class Docker(Engine):
         if (request.builder or request.cache_to) and "buildx" not in self.buildkit:
             raise ServiceError("--builder and --cache-to need docker buildx", "Install the docker-buildx package.")
         return [*self.buildkit, "--progress=plain", *[f"--builder={request.builder}"] * bool(request.builder)]
+
+    def _result_flags(self, folder: Path) -> list[str]:
+        flags = super()._result_flags(folder)
+        if "buildx" in self.buildkit:
+            flags.append(f"--metadata-file={folder}/metadata.json")
+        return flags
+
+    def _built_image(self, folder: Path) -> str:
+        """The classic store knows an image by its configuration's digest, and the containerd store by its manifest's.
+
+        Before 0.36, buildx reports the former whatever the store.
+        """
+        reported, metadata = super()._built_image(folder), folder / "metadata.json"
+        manifest = json.loads(metadata.read_bytes()).get("containerimage.digest", "") if metadata.exists() else ""
+        for candidate in filter(None, (manifest.removeprefix("sha256:"), reported)):
+            if image := self.inspect(candidate):
+                return image.id
+        hint = "Check that the builder loads its results into this Docker: `docker buildx ls`."
+        raise ServiceError(f"the build made the image {reported[:12]}, but docker does not have it", hint)
 
     def storage_folder(self) -> Path | None:
         folder = Path(self.call("info", "--format", "{{.DockerRootDir}}").strip())

@@ -54,7 +54,8 @@ def write_sif(engine: Engine, image: Image, launch: Launch, output: Path, comman
     """Returns the command that runs it."""
     program = _find_program(("apptainer", "singularity"), "Apptainer")
     with _converting(output, b"SIF_MAGIC", 32) as partial:
-        engine.call("save", "--output", archive := partial.with_name("docker.tar"), image.id)
+        archive = partial.with_name("docker.tar")
+        engine.call("save", "--output", archive, f"sha256:{image.id}")  # the containerd store takes no bare id
         # Beside the output: /tmp is rarely big enough for a ROCm image.
         env = {"APPTAINER_TMPDIR": str(partial.parent), **os.environ}
         _succeeded(

@@ -1,0 +1,108 @@
+"""What every engine must do, on a tiny base: Docker with either image store, Podman, and rootless Podman 4."""
+
+import os
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import tomlkit
+
+from tests.support.containers import execute, new_tag
+from tests.support.engines import TINY_FLAGS
+from tests.support.packages import Index, project_files, write_files
+from tests.support.registry import real_registry
+
+
+def steps_that_ran(image):
+    """The titles of the steps that the engine ran rather than took from its cache."""
+    return set(re.findall(r"rocmimg-step: (.+)", Path(image["log"]).read_text()))
+
+
+@pytest.fixture(scope="module")
+def shop(user):
+    """A built project with a dependency and a component, and a registry to send it to."""
+    index, name = Index(), f"app{os.urandom(3).hex()}"
+    index.wheel("small", "1.0")
+    write_files(user.folder / "part", project_files("part"))
+    recipe = {"exclude-newer": "2026-07-22", "imports": [name, "small", "part"]}
+    recipe["components"] = [{"name": "part", "path": "../part"}]
+    files = project_files(name, ["small", "torch==2.1"]) | {"rocmimg.toml": tomlkit.dumps(recipe)}
+    project, base = write_files(user.folder / name, files), user.import_tiny_base(new_tag())
+
+    def rocmimg(command, *flags, base=base, **options):
+        options = {"UV_DEFAULT_INDEX": index.url} | options
+        planning = TINY_FLAGS[:2] if command in ("plan", "lock") else TINY_FLAGS
+        return user.rocmimg(command, project, *planning, f"--base={base}", "--json", *flags, **options)
+
+    def build(*flags, **options):
+        return rocmimg("build", *flags, **options).json["images"][0]
+
+    with real_registry(user.folder / "registry") as registry:
+        first = build("-t", tag := new_tag())
+        yield SimpleNamespace(
+            name=name,
+            project=project,
+            base=base,
+            rocmimg=rocmimg,
+            build=build,
+            first=first,
+            steps=steps_that_ran(first),
+            tag=tag,
+            registry=registry,
+        )
+    index.close()
+
+
+def test_build_tags_the_image_that_it_checked(user, shop):
+    assert user.inspect(shop.tag)["Id"].removeprefix("sha256:") == shop.first["id"]
+    assert {check["id"]: check["status"] for check in shop.first["checks"]}["protected-files"] == "passed"
+    assert {"Installing 1 locked packages", "Building part", "Sealing the image"} <= shop.steps
+
+
+def test_edit_reruns_no_step_before_the_project(user, shop):
+    (shop.project / shop.name / "__init__.py").write_text("edited = True\n")
+    edited = shop.build("-t", tag := new_tag())
+    assert steps_that_ran(edited) == {f"Installing {shop.name}", "Checking files, packages and imports"}
+    code = f"import {shop.name}; print({shop.name}.edited)"
+    assert user.rocmimg("run", tag, "--network=none", "--", "python3", "-c", code).out == "True\n"
+    assert shop.build("-t", tag)["id"] == edited["id"]
+
+
+def test_verify(user, shop):
+    checks = user.rocmimg("verify", shop.tag, f"--base={shop.base}", "--json").checks
+    assert [checks[name]["status"] for name in ("protected-files", "imports", "torch-hip")] == ["passed"] * 3
+
+
+def test_run_gives_the_commands_output_and_status(user, shop):
+    ran = user.rocmimg("run", shop.tag, "--network=none", "-e", "A=b", "--", "sh", "-c", "echo $A; exit 7", status=7)
+    assert ran.out == "b\n"
+
+
+def test_push_and_pull(user, shop):
+    registry = f"--registry={shop.registry}/team"
+    immutable, moving = user.rocmimg("push", shop.tag, registry, "--json").json["tags"]
+    digest = execute("crane", "digest", immutable).out.strip()
+    user.call("rmi", immutable, moving)
+    pulled = user.rocmimg("pull", shop.name, "--arch=gfx942", registry, "--json").json
+    assert pulled == {"image": moving, "digest": digest}
+    assert user.inspect(moving)["RootFS"] == user.inspect(shop.tag)["RootFS"]
+
+
+def test_push_of_a_rendered_build_checks_and_labels_it(user, shop):
+    command = shop.rocmimg("render", "-o", user.folder / "context").json["command"]
+    command[command.index("-t") + 1] = tag = new_tag()
+    user.execute(*command)
+    immutable, _ = user.rocmimg("push", tag, f"--registry={shop.registry}/rendered", "--json").json["tags"]
+    labels = execute("crane", "config", immutable).json["config"]["Labels"]
+    assert "triton-host" in labels["io.rocmimg.not-checked"]
+
+
+@pytest.mark.parametrize("kind", ["sif", "squashfs"])
+def test_export(user, shop, kind):
+    output = user.folder / f"image.{kind}"
+    command = user.rocmimg("export", shop.tag, f"--format={kind}", "-o", output, "--json", "--", "pwd").json["command"]
+    if kind == "sif":
+        assert execute(*command[:2], "--userns", *command[2:]).out == f"/workspace/{shop.name}\n"
+    else:
+        assert shop.name in execute("unsquashfs", "-cat", output, f"workspace/{shop.name}/pyproject.toml").out
