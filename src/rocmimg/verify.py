@@ -8,7 +8,7 @@ from typing import Any
 
 from rocmimg import labels, storage
 from rocmimg.build import expectations
-from rocmimg.build.base import environment_of, obtain
+from rocmimg.build.base import environment_of, find_or_pull
 from rocmimg.engine import Engine
 from rocmimg.environments import Environment, ImageEnvironment
 from rocmimg.inventory import BASE_FINGERPRINTS, Inventory, take_inventory
@@ -70,7 +70,7 @@ def verify_image(
     if gpu:
         require_gpus(host := Host())
         options = [*device_flags(host, engine.name), "--ipc=host"]
-    image, inventory = obtain(engine, name, progress).image, None
+    image, inventory = find_or_pull(engine, name, progress), None
     if base:
         inventory = take_inventory(environment_of(engine, base, progress), progress)
     progress.step(f"Checking {name}")

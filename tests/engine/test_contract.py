@@ -1,5 +1,6 @@
 """What every engine must do, on a tiny base: Docker with either image store, Podman, and rootless Podman 4."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -106,3 +107,38 @@ def test_export(user, shop, kind):
         assert execute(*command[:2], "--userns", *command[2:]).out == f"/workspace/{shop.name}\n"
     else:
         assert shop.name in execute("unsquashfs", "-cat", output, f"workspace/{shop.name}/pyproject.toml").out
+
+
+def locked_base(shop, base, lock):
+    ran = shop.rocmimg("lock", f"--lock={lock}", base=base)
+    return json.loads(lock.read_text())["base"], ran.err
+
+
+def test_base_that_was_loaded_rather_than_pulled(user, shop):
+    base, lock = f"{shop.registry}/team/base:dev", user.folder / "loaded.lock"
+    user.call("tag", shop.base, base)
+    user.call("save", "--output=base.tar", base)
+    user.call("rmi", base)
+    user.call("load", "--input=base.tar")
+    entry, said = locked_base(shop, base, lock)
+    assert "digest" not in entry
+    assert "works only where that image is" in said
+    flags = [f"--lock={lock}", "--locked", "--push", f"--registry={shop.registry}/loaded"]
+    assert shop.build(*flags, base=base)["status"] == "pushed"
+    assert shop.build(*flags, base=base)["status"] == "skipped"
+
+
+def test_pulled_base_keeps_its_digest_when_its_registry_is_down(user, shop):
+    with real_registry(user.folder / "passing-registry") as registry:
+        base = f"{registry}/base:1"
+        user.call("tag", shop.base, base)
+        user.call("push", base)
+        user.call("rmi", base)
+        user.call("pull", base)
+        digest = execute("crane", "digest", base).out.strip()
+        if user.program == "podman":  # it lists a digest of its own too, and only the registry can tell them apart
+            locked_base(shop, base, user.folder / "earlier.lock")
+    ran = shop.rocmimg("build", "--push", f"--registry={shop.registry}/mirrored", base=base)
+    assert f"cannot look up {base}" in ran.err
+    labels = execute("crane", "config", ran.json["images"][0]["tags"][0]).json["config"]["Labels"]
+    assert labels["org.opencontainers.image.base.digest"] == digest

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from rocmimg import storage
 from rocmimg.engine import Engine, Image
 from rocmimg.environments import ImageEnvironment
-from rocmimg.errors import InputError, RocmimgError
+from rocmimg.errors import InputError, RocmimgError, ServiceError
 from rocmimg.plan.lock import LockedBase
 from rocmimg.progress import Progress
 from rocmimg.reference import Reference
@@ -20,31 +21,40 @@ class Base:
     #: As the recipe or the user wrote it.
     name: str
     image: Image
+    #: Its digest in a registry, if it has one.
     digest: str | None
+    #: False if the engine knows that digest and yet cannot build on it, as after `docker load`.
+    builds_by_digest: bool = True
+
+    @property
+    def is_only_here(self) -> bool:
+        return not (self.digest and self.builds_by_digest)
 
     @property
     def pinned(self) -> str:
         """For FROM, which cannot take an image id."""
-        return (
-            str(Reference.parse(self.name).at(self.digest))
-            if self.digest
-            else f"localhost/rocmimg-base:{self.image.id[:24]}"
-        )
+        if self.is_only_here:
+            return f"localhost/rocmimg-base:{self.image.id[:24]}"
+        return str(Reference.parse(self.name).at(str(self.digest)))
 
     @property
     def user(self) -> str | None:
         return None if self.image.user.partition(":")[0] in ("", "0", "root") else self.image.user
 
-    @property
-    def locked(self) -> LockedBase:
-        return LockedBase(image=self.name, digest=self.digest, id=None if self.digest else self.image.id)
+    def locked(self, previous: LockedBase | None = None) -> LockedBase:
+        """Its entry in a lock. A `previous` entry for the same image is kept, so that lock does not go stale."""
+        if self.digest:
+            return LockedBase(image=self.name, digest=self.digest)
+        if previous and (previous.id == self.image.id or (previous.content and previous.content == self.image.content)):
+            return previous.model_copy(update={"image": self.name})
+        return LockedBase(image=self.name, id=self.image.id, content=self.image.content)
 
     @contextlib.contextmanager
     def pinned_for_build(self, engine: Engine) -> Iterator[None]:
         """A new local name stays only if a build on it succeeds. The last of several to fail takes it away."""
         provisional = storage.cache_dir("bases") / f"{engine.name}-{self.image.id}"
         with storage.locked(provisional, shared=True) as lock:
-            if not self.digest and engine.inspect(self.pinned) is None:
+            if self.is_only_here and engine.inspect(self.pinned) is None:
                 provisional.touch()
                 engine.tag(self.image.id, self.pinned)
             try:
@@ -62,23 +72,65 @@ class Base:
             provisional.unlink(missing_ok=True)
 
 
+def find_or_pull(engine: Engine, name: str, progress: Progress) -> Image:
+    """The image of that name, pulled if the engine lacks it."""
+    if image := engine.inspect(name):
+        return image
+    reference = Reference.parse(name)
+    if reference.is_local:
+        hint = "Build or load it first; localhost/ names are never pulled."
+        raise InputError(f"{engine.name} has no image {name}", hint)
+    from rocmimg.registry.pulling import pull_checked
+
+    pull_checked(engine, reference, progress)
+    image = engine.require(str(reference))
+    for pulled in _names_by_digest(image, reference):
+        _seen_in_registry(pulled).touch()
+    return image
+
+
 def obtain(engine: Engine, name: str, progress: Progress, digest: str | None = None) -> Base:
-    """The image of that name, pulled if the engine lacks it. A lock's `digest` goes before the tag."""
+    """The base of that name, pulled if the engine lacks it. A lock's `digest` goes before the tag."""
     reference = Reference.parse(name)
     wanted = reference.at(digest) if digest else reference
-    image = engine.inspect(str(wanted) if digest else name)
-    if image is None:
-        if reference.is_local:
-            raise InputError(
-                f"{engine.name} has no image {name}", "Build or load it first; localhost/ names are never pulled."
-            )
-        from rocmimg.registry.pulling import pull_checked
+    image = find_or_pull(engine, str(wanted) if digest else name, progress)
+    if reference.is_local:
+        return Base(name, image, None)
+    if wanted.digest:
+        usable = engine.came_from_registry(image, wanted.at(wanted.digest), progress) is not False
+        return Base(name, image, wanted.digest, builds_by_digest=usable)
+    candidates = _names_by_digest(image, reference)
+    for candidate in sorted(candidates, key=lambda entry: not _seen_in_registry(entry).exists()):
+        verdict = engine.came_from_registry(image, candidate, progress)
+        if verdict or (verdict is None and _registry_may_have(candidate, progress)):
+            return Base(name, image, candidate.digest)
+    return Base(name, image, None)
 
-        pull_checked(engine, wanted, progress)
-        image = engine.require(str(wanted))
-    known = sorted(str(found.digest) for found in map(Reference.parse, image.digests) if found.name == reference.name)
-    return Base(name, image, None if reference.is_local else wanted.digest or next(iter(known), None))
+
+def _names_by_digest(image: Image, reference: Reference) -> list[Reference]:
+    listed = [Reference.parse(entry) for entry in image.digests]
+    return sorted((entry for entry in listed if entry.name == reference.name), key=str)
+
+
+def _seen_in_registry(name: Reference) -> Path:
+    """A file that exists once a registry was seen to have this digest."""
+    return storage.cache_dir("origins") / storage.digest(str(name))
+
+
+def _registry_may_have(name: Reference, progress: Progress) -> bool:
+    if _seen_in_registry(name).exists():
+        return True
+    from rocmimg.registry.client import Client
+
+    try:
+        if not Client(name.registry, progress).digest(name):
+            return False
+    except ServiceError as error:  # it may well have been pulled, through a mirror or before the registry went down
+        progress.warn(f"cannot confirm that {name} is in its registry, so it may be valid only here: {error}")
+        return True
+    _seen_in_registry(name).touch()
+    return True
 
 
 def environment_of(engine: Engine, name: str, progress: Progress) -> ImageEnvironment:
-    return ImageEnvironment(engine, obtain(engine, name, progress).image, name)
+    return ImageEnvironment(engine, find_or_pull(engine, name, progress), name)

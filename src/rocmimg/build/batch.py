@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from rocmimg import process
+from rocmimg.build.base import obtain
 from rocmimg.build.job import Job
 from rocmimg.build.options import Options
 from rocmimg.crashes import as_reportable
-from rocmimg.errors import InputError, RocmimgError
+from rocmimg.errors import InputError, RocmimgError, ServiceError
 from rocmimg.names import published_names
 from rocmimg.policy import load_policy
 from rocmimg.progress import Progress
@@ -76,20 +77,33 @@ def expand(targets: Sequence[str], archs: Sequence[str], everything: bool = Fals
     return pairs
 
 
+def _current_base_digest(job: Job) -> str | None:
+    """What the base's name stands for in its registry. None leaves it to the image that the engine has or pulls."""
+    from rocmimg.registry.client import Client
+
+    base = Reference.parse(job.base_name)
+    if base.is_local:
+        return None
+    if pinned := job.locked_base_digest or base.digest:
+        return pinned
+    if job.engine.inspect(job.base_name) and obtain(job.engine, job.base_name, job.progress).is_only_here:
+        return None
+    try:
+        return Client(base.registry, job.progress).digest(base)
+    except ServiceError as error:  # the engine may have a mirror or a proxy that we lack
+        job.progress.warn(f"cannot look up {base}, so {job.engine.name}'s copy of it is used: {error}")
+        return None
+
+
 def _already_published(job: Job) -> list[str]:
     """The tags under which the registry has these very inputs. The base is looked up, and not pulled."""
     options = job.options
     may_skip = (options.push or options.skip_published) and not options.tags  # a --tag needs an image to go on
     if not (options.registry and may_skip and job.is_repeatable):
         return []
-    from rocmimg.registry.client import Client
     from rocmimg.registry.publishing import reuse_published
 
-    base = Reference.parse(job.base_name)
-    if base.is_local or ((here := job.engine.inspect(job.base_name)) and not here.digests):
-        digest = None
-    else:
-        digest = job.locked_base_digest or base.digest or Client(base.registry, job.progress).digest(base)
+    digest = _current_base_digest(job)
     # Should it come to a build, it is on the base that was hashed, whatever this machine has under that tag.
     job.options = replace(options, base_digest=digest)
     inputs = job.inputs_digest(digest or job.base.digest or job.base.image.id, job.committed_lock)

@@ -142,7 +142,8 @@ class Job:
                 derived = self.engine.require(build({}))
             environment = ImageEnvironment(self.engine, derived, f"{self.base_name} with torch")
             resolver.uv = Uv(self.settings, take_inventory(environment, self.progress))
-        plan = make_plan(self.recipe, self.arch, self.base.locked, environment, resolver, self.fetcher, torch)
+        locked_base = self.base.locked(self.committed_lock.base if self.committed_lock else None)
+        plan = make_plan(self.recipe, self.arch, locked_base, environment, resolver, self.fetcher, torch)
         if plan.lock != self._previous_lock:
             storage.write_text(self._last_lock_path, plan.lock.dumps())
         return plan
@@ -172,9 +173,9 @@ class Job:
         return self.lock_path, constraints
 
     def _warn_if_local_base(self, what: str) -> None:
-        if not self.base.digest:
+        if self.base.is_only_here:
             self.progress.warn(
-                f"{self.base_name} has no registry digest, so this {what} works only where that image is."
+                f"{self.base_name} was not pulled from a registry, so this {what} works only where that image is."
             )
 
     @property

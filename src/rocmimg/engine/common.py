@@ -41,10 +41,16 @@ class Image:
     env: Mapping[str, str]
     user: str
     workdir: str = "/"
+    #: A hash of the layers and settings. Unlike the id, it is the same in every engine and image store.
+    content: str | None = None
+    #: When it was last named, loaded or pulled here, if the engine says.
+    tagged_at: str | None = None
 
     @classmethod
     def from_inspection(cls, data: Mapping[str, Any]) -> Image:
         config = data.get("Config") or {}
+        layers = (data.get("RootFS") or {}).get("Layers")
+        settings = {key: config.get(key) or None for key in ("Env", "User", "Entrypoint", "Cmd", "Labels")}
         return cls(
             id=data["Id"].removeprefix("sha256:"),
             digests=data.get("RepoDigests") or [],
@@ -53,6 +59,8 @@ class Image:
             env={name: value for name, _, value in (entry.partition("=") for entry in config.get("Env") or [])},
             user=config.get("User") or "",
             workdir=config.get("WorkingDir") or "/",
+            content=storage.digest(layers, settings, config.get("WorkingDir") or "/"),
+            tagged_at=(data.get("Metadata") or {}).get("LastTagTime"),
         )
 
 
@@ -85,6 +93,13 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def storage_folder(self) -> Path | None:
         """Where images are kept, if that is on this machine."""
+
+    def came_from_registry(self, image: Image, name: Reference, progress: Progress) -> bool | None:
+        """Whether a registry has the image by this name and digest; None if the engine cannot tell.
+
+        Some engines list a digest for every image, also for one that was built or loaded here.
+        """
+        return None
 
     def call(self, *arguments: str | Path) -> str:
         done = process.run([self.program, *arguments])

@@ -9,9 +9,12 @@ import re
 import shutil
 from pathlib import Path
 
-from rocmimg import process
-from rocmimg.engine.common import BuildRequest, Engine
-from rocmimg.errors import ServiceError
+from rocmimg import process, storage
+from rocmimg.config import silence_limit
+from rocmimg.engine.common import BuildRequest, Engine, Image
+from rocmimg.errors import ServiceError, SilenceError
+from rocmimg.progress import Progress
+from rocmimg.reference import Reference
 
 #: From this release on, the client needs the buildx plugin to use BuildKit.
 NEEDS_BUILDX = 23
@@ -55,6 +58,27 @@ class Docker(Engine):
         if (request.builder or request.cache_to) and "buildx" not in self.buildkit:
             raise ServiceError("--builder and --cache-to need docker buildx", "Install the docker-buildx package.")
         return [*self.buildkit, "--progress=plain", *[f"--builder={request.builder}"] * bool(request.builder)]
+
+    def came_from_registry(self, image: Image, name: Reference, progress: Progress) -> bool | None:
+        if not any(entry.endswith(image.id) for entry in image.digests):
+            return True  # the classic store, which lists only what it pulled or pushed
+        confirmed = storage.cache_dir("origins") / storage.digest(str(name), image.tagged_at)
+        if not confirmed.exists():
+            if not self._resolves(name, progress):
+                return False
+            confirmed.touch()
+        return True
+
+    def _resolves(self, name: Reference, progress: Progress) -> bool:
+        """Whether BuildKit takes this name in FROM. It does for what was pulled, even with the registry down."""
+        progress.step(f"Asking docker whether {name.name} came from its registry")
+        with storage.scratch() as folder:
+            (folder / "Dockerfile").write_text(f"FROM {name}\n")
+            command = [self.program, "buildx", "build", "--progress=plain", "--output=type=cacheonly", str(folder)]
+            try:
+                return process.watch(command, progress.output, silence=silence_limit()).status == 0
+            except SilenceError:
+                return False
 
     def _result_flags(self, folder: Path) -> list[str]:
         flags = super()._result_flags(folder)

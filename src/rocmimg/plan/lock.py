@@ -38,9 +38,11 @@ class LockedPackage(_Record):
 
 class LockedBase(_Record):
     image: str
-    #: The registry's digest. Without one the lock holds only on machines that have the image with this id.
+    #: The registry's digest. Without one the lock holds only on machines that have the image with this id
+    #: or, since ids differ between image stores, with this content.
     digest: str | None = None
     id: str | None = None
+    content: str | None = None
 
 
 class Resolution(_Record):
