@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import socket
+import tarfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -142,3 +144,38 @@ def test_pulled_base_keeps_its_digest_when_its_registry_is_down(user, shop):
     assert f"cannot look up {base}" in ran.err
     labels = execute("crane", "config", ran.json["images"][0]["tags"][0]).json["config"]["Labels"]
     assert labels["org.opencontainers.image.base.digest"] == digest
+
+
+def test_host_that_prefers_another_platform(user, shop):
+    """As on Apple silicon. Podman has no such variable, so there this shows that an index is pulled at all."""
+    single, base = f"{shop.registry}/single:1", f"{shop.registry}/index:1"
+    user.call("tag", shop.base, single)
+    user.call("push", single)
+    user.call("rmi", single)
+    execute("crane", "index", "append", f"--manifest={single}", f"--tag={base}")
+    built = shop.build(base=base, DOCKER_DEFAULT_PLATFORM="linux/arm64")
+    assert user.inspect(built["id"])["Architecture"] == "amd64"
+    ran = user.rocmimg("run", built["tags"][0], "--network=none", "--", "true", DOCKER_DEFAULT_PLATFORM="linux/arm64")
+    assert "platform" not in ran.err
+
+
+def test_image_for_another_platform_is_named_as_such(user, shop):
+    single, base = f"{shop.registry}/arm:single", f"{shop.registry}/arm:index"
+    execute("crane", "append", "--oci-empty-base", f"--new_layer={empty_layer(user.folder)}", f"--new_tag={single}")
+    execute("crane", "mutate", "--set-platform=linux/arm64", single)
+    execute("crane", "index", "append", f"--manifest={single}", f"--tag={base}")
+    assert "next: Choose an image that is published for linux/amd64" in user.rocmimg("inspect", base, status=4).err
+    user.call("pull", "--platform=linux/arm64", single)
+    assert "is for linux/arm64" in user.rocmimg("inspect", single, status=2).err
+
+
+def empty_layer(folder):
+    tarfile.open(folder / "empty.tar", "w").close()
+    return folder / "empty.tar"
+
+
+def test_pull_from_a_registry_that_hangs_is_given_up(user):
+    with socket.create_server(("127.0.0.1", 0)) as hanging:
+        image = f"127.0.0.1:{hanging.getsockname()[1]}/base:1"
+        said = user.rocmimg("inspect", image, status=4, ROCMIMG_SILENCE_LIMIT="0.4").err
+    assert f"cannot pull {image}: {user.program} was silent for 2 s" in said

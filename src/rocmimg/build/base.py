@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rocmimg import storage
-from rocmimg.engine import Engine, Image
+from rocmimg.engine import PLATFORM, PLATFORM_FLAG, Engine, Image
 from rocmimg.environments import ImageEnvironment
 from rocmimg.errors import InputError, RocmimgError, ServiceError
 from rocmimg.plan.lock import LockedBase
@@ -74,8 +74,14 @@ class Base:
 
 def find_or_pull(engine: Engine, name: str, progress: Progress) -> Image:
     """The image of that name, pulled if the engine lacks it."""
-    if image := engine.inspect(name):
-        return image
+    image = engine.inspect(name) or _pull(engine, name, progress)
+    if image.platform != PLATFORM:
+        hint = f"Pull or build it with {PLATFORM_FLAG}."
+        raise InputError(f"{engine.name}'s {name} is for {image.platform}, and ROCm needs {PLATFORM}", hint)
+    return image
+
+
+def _pull(engine: Engine, name: str, progress: Progress) -> Image:
     reference = Reference.parse(name)
     if reference.is_local:
         hint = "Build or load it first; localhost/ names are never pulled."

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmimg.build.job import Job
+from rocmimg.engine import PLATFORM
 from rocmimg.recipe.load import Target
 
 Pairs = Sequence[tuple[Target, str]]
@@ -44,7 +45,7 @@ def bake(jobs: Sequence[Job], folder: Path) -> dict[str, Any]:
     for job in jobs:
         key = _key(job.target, job.arch)
         job.render_to(folder / key)
-        entry: dict[str, Any] = {"context": literal(folder / key), "tags": job.tags()}
+        entry: dict[str, Any] = {"context": literal(folder / key), "tags": job.tags(), "platforms": [PLATFORM]}
         entry["secret"] = list(map(literal, job.lasting_secrets()))
         targets[key] = entry | ({"network": job.options.network} if job.options.network else {})
     return {"group": {"default": {"targets": list(targets)}}, "target": targets}

@@ -20,6 +20,9 @@ from rocmimg.errors import BuildError, InputError, ServiceError, SilenceError
 from rocmimg.progress import Progress, Unrepeated
 from rocmimg.reference import Reference
 
+#: ROCm exists for no other. It is always named, since an engine would otherwise choose the host's own.
+PLATFORM = "linux/amd64"
+PLATFORM_FLAG = f"--platform={PLATFORM}"
 #: The status with which `run` reports its own failure rather than the container's.
 ENGINE_FAILED = 125
 #: Unpacking a layer of 20 GB is silent, so a pull or a push may be so for this many times the usual limit.
@@ -43,6 +46,7 @@ class Image:
     workdir: str = "/"
     #: A hash of the layers and settings. Unlike the id, it is the same in every engine and image store.
     content: str | None = None
+    platform: str = PLATFORM
     #: When it was last named, loaded or pulled here, if the engine says.
     tagged_at: str | None = None
 
@@ -60,6 +64,7 @@ class Image:
             user=config.get("User") or "",
             workdir=config.get("WorkingDir") or "/",
             content=storage.digest(layers, settings, config.get("WorkingDir") or "/"),
+            platform=f"{data.get('Os') or 'linux'}/{data.get('Architecture') or 'amd64'}",
             tagged_at=(data.get("Metadata") or {}).get("LastTagTime"),
         )
 
@@ -137,19 +142,25 @@ class Engine(abc.ABC):
 
         # Off a terminal an engine says nothing for the whole of a layer, which may take an hour.
         command = [self.program, direction, *self._transfer_flags(reference), str(reference)]
+        if direction == "pull":
+            command.insert(2, PLATFORM_FLAG)
         try:
             done = process.watch(command, note, silence=silence_limit() * TRANSFER_PATIENCE, as_terminal=True)
         except SilenceError as error:
             raise ServiceError(f"cannot {direction} {reference}: {error}", error.hint) from error
         if done.status:
             output = done.last_words(5)
-            limited = "toomanyrequests" in output or "429 " in output
-            wait = (
-                "The registry is limiting requests: wait, use a mirror, or run" if limited else "Check the name, or run"
-            )
-            raise ServiceError(
-                f"cannot {direction} {reference}:\n{output}", f"{wait} `{self.name} login {reference.registry}`."
-            )
+            raise ServiceError(f"cannot {direction} {reference}:\n{output}", self._transfer_hint(output, reference))
+
+    def _transfer_hint(self, output: str, reference: Reference) -> str:
+        login = f"`{self.name} login {reference.registry}`"
+        if "toomanyrequests" in output or "429 " in output:
+            return f"The registry is limiting requests: wait, use a mirror, or run {login}."
+        if re.search(r"no matching manifest|no image found in|no match for platform", output):
+            return f"Choose an image that is published for {PLATFORM}."
+        if "x509:" in output:
+            return f"Put the registry's CA certificate in {self.name}'s certs.d/{reference.registry}/ca.crt."
+        return f"Check the name, or run {login}."
 
     def _transfer_flags(self, reference: Reference) -> list[str]:
         return []
@@ -175,6 +186,7 @@ class Engine(abc.ABC):
         """Run a command in a container with no network, whatever the image's entrypoint, and remove the container."""
         name = _container_name()
         start = [self.program, "run", "--rm", f"--name={name}", "--pull=never", "--network=none", "--log-driver=none"]
+        start.append(PLATFORM_FLAG)
         start += [*["--interactive"] * bool(stdin), *options, f"--entrypoint={command[0]}", image, *command[1:]]
         try:
             done = process.run(start, stdin=stdin, stdout=stdout)
@@ -192,7 +204,8 @@ class Engine(abc.ABC):
         """The name of a container that is never started, to copy files into or out of."""
         name = _container_name()
         try:
-            self.call("create", f"--name={name}", "--pull=never", "--network=none", "--entrypoint=true", image)
+            options = [f"--name={name}", PLATFORM_FLAG, "--pull=never", "--network=none", "--entrypoint=true"]
+            self.call("create", *options, image)
             yield name
         finally:
             process.run([self.program, "rm", "--force", "--volumes", name])
@@ -212,7 +225,7 @@ class Engine(abc.ABC):
 
     def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> str:
         """Build without a tag, and return the image's id."""
-        command = self.build_command(request)
+        command = [*self.build_command(request), PLATFORM_FLAG]
         command += [f"--network={request.network}"] if request.network else []
         command += [f"--secret=id={name},src={path}" for name, path in request.secrets.items()]
         command += [f"--label={name}={value}" for name, value in request.labels.items()]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rocmimg import process, storage
 from rocmimg.config import silence_limit
-from rocmimg.engine.common import BuildRequest, Engine, Image
+from rocmimg.engine.common import PLATFORM_FLAG, BuildRequest, Engine, Image
 from rocmimg.errors import ServiceError, SilenceError
 from rocmimg.progress import Progress
 from rocmimg.reference import Reference
@@ -74,7 +74,8 @@ class Docker(Engine):
         progress.step(f"Asking docker whether {name.name} came from its registry")
         with storage.scratch() as folder:
             (folder / "Dockerfile").write_text(f"FROM {name}\n")
-            command = [self.program, "buildx", "build", "--progress=plain", "--output=type=cacheonly", str(folder)]
+            command = [self.program, "buildx", "build", PLATFORM_FLAG, "--progress=plain", "--output=type=cacheonly"]
+            command.append(str(folder))
             try:
                 return process.watch(command, progress.output, silence=silence_limit()).status == 0
             except SilenceError:

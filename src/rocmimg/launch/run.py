@@ -8,6 +8,7 @@ import resource
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from rocmimg.engine import PLATFORM_FLAG
 from rocmimg.errors import InputError
 from rocmimg.launch.devices import device_flags
 from rocmimg.launch.host import Host
@@ -36,7 +37,7 @@ def run_arguments(
     engine: str, image: str, command: Sequence[str], run: Run, options: RunOptions, host: Host
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments after the engine's name, and the secrets to put in its environment."""
-    flags = ["run", "--rm", "--interactive", *["--tty"] * options.terminal]
+    flags = ["run", "--rm", "--interactive", *["--tty"] * options.terminal, PLATFORM_FLAG]
     flags += [] if options.gpus == "none" else device_flags(host, engine, options.gpus)
     # A size means nothing beside --ipc=host.
     flags += [f"--shm-size={_shared_memory(run.shm_size, host)}"] if run.shm_size else ["--ipc=host"]
