@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import json
 import os
 import resource
@@ -55,7 +56,48 @@ def test_group_is_the_devices_number(tmp_path):
         os.chown(device, -1, group)
     arguments = flags(root)
     assert [flag for flag in arguments if flag.startswith("--group-add")] == [f"--group-add={group}"]
-    assert (devices(arguments), "--privileged" in arguments) == (["kfd", "dri"], False)
+    assert devices(arguments) == ["kfd", *(f"renderD{minor}" for minor in range(128, 136))]
+    assert "--privileged" not in arguments
+
+
+@pytest.fixture(params=["unreadable properties", "forbidden node", "absent node"])
+def withhold(request, monkeypatch):
+    """Keeps GPUs from this process in each of the ways that schedulers and containers do."""
+
+    def apply(root, cards):
+        nodes, real_open = [root / f"dev/dri/renderD{128 + card}" for card in cards], os.open
+
+        def forbidding(path, *arguments, **options):
+            if path in nodes:
+                raise PermissionError(errno.EPERM, "Operation not permitted")
+            return real_open(path, *arguments, **options)
+
+        if request.param == "forbidden node":
+            monkeypatch.setattr(os, "open", forbidding)
+            return root
+        for card, node in zip(cards, nodes, strict=True):
+            properties = root / f"sys/class/kfd/kfd/topology/nodes/{card + 5}/properties"
+            (node if request.param == "absent node" else properties).unlink()
+        return root
+
+    return apply
+
+
+@pytest.mark.parametrize("mask", [{}, {"ROCR_VISIBLE_DEVICES": "0,1"}])
+def test_job_gets_its_own_gpus_and_no_others(tmp_path, withhold, mask):
+    root = withhold(gpu_host(tmp_path), [0, 1, 2, 3, 6, 7])
+    assert devices(flags(root, mask)) == ["kfd", "renderD132", "renderD133"]
+    assert devices(flags(root, mask, gpus="1")) == ["kfd", "renderD133"]
+    with pytest.raises(InputError, match="GPUs of other jobs"):
+        flags(root, mask, privileged=True)
+
+
+def test_job_with_no_gpu_gets_none(tmp_path):
+    root = gpu_host(tmp_path, [90402])
+    (root / "sys/class/kfd/kfd/topology/nodes/5/properties").unlink()
+    for options, words in (({}, "none of the machine's GPUs"), ({"gpus": "none", "privileged": True}, "other jobs")):
+        with pytest.raises(InputError, match=words):
+            flags(root, **options)
 
 
 def test_schedulers_mask_holds_and_indexes_count_within_it(tmp_path):

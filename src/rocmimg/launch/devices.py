@@ -20,16 +20,23 @@ def require_gpus(host: Host, choice: str | None = None, count: int = 1) -> None:
 
 
 def device_flags(host: Host, engine: str, choice: str | None = None) -> list[str]:
-    """A mask becomes a choice of device nodes, so the container needs no variable that Ray could trip over."""
+    """A mask becomes a choice of device nodes, so the container needs no variable that Ray could trip over.
+
+    Each node is named, never /dev/dri as a whole: a daemon is outside the job's device cgroup, and would hand over the
+    GPUs of other jobs too.
+    """
+    if host.withheld and not host.gpus:
+        raise InputError(
+            "this job was given none of the machine's GPUs", "Ask the scheduler for one, or use --gpus none."
+        )
     if not host.gpus:
         return [f"--device={KFD}", "--device=/dev/dri", "--group-add=video", *_masks_by_variable(host, choice)]
     chosen = host.visible(choice)
     if not chosen:
         raise InputError("the visibility variables leave no GPU", f"Check {ROCR_MASK} and {HIP_MASK}.")
-    nodes = [gpu.device for gpu in chosen]
-    devices = [KFD, *(nodes if len(chosen) < len(host.gpus) else ["/dev/dri"])]
+    devices = [KFD, *(gpu.device for gpu in chosen)]
     # Rootless Podman cannot add a host group by number; it can only keep the user's own.
-    groups = ["keep-groups"] if engine == "podman" and os.geteuid() else host.groups([KFD, *nodes])
+    groups = ["keep-groups"] if engine == "podman" and os.geteuid() else host.groups(devices)
     return [*(f"--device={device}" for device in devices), *(f"--group-add={group}" for group in groups)]
 
 

@@ -58,6 +58,8 @@ def examine_gpus(host: Host) -> Iterator[Diagnosis]:
         )
         return
     counts = ", ".join(f"{count} x {arch}" for arch, count in Counter(gpu.arch for gpu in host.gpus).items())
+    if host.withheld:
+        counts += f"; {host.withheld} more are kept for other jobs"
     if missing := [gpu.device for gpu in host.gpus if not host.path(gpu.device).exists()]:
         yield Diagnosis(
             "gpus", WARNING, f"{counts}, but there is no {missing[0]}", "Pass /dev/dri into this container."

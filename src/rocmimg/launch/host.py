@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -37,22 +38,42 @@ class Host:
         return self.root / absolute.lstrip("/")
 
     @cached_property
-    def gpus(self) -> list[Gpu]:
-        """In the runtime's order. A partitioned card counts as several."""
-        found = []
+    def _topology(self) -> list[Gpu | None]:
+        """Every GPU in the runtime's order, with None for one that this process is kept from."""
+        found: list[Gpu | None] = []
         nodes = self.path("/sys/class/kfd/kfd/topology/nodes").glob("[0-9]*")
         for node in sorted(nodes, key=lambda path: int(path.name)):
             try:
                 text = (node / "properties").read_text()
-            except OSError:  # a scheduler hides this GPU, and the runtime does not count it either
+            except OSError:  # how the driver answers for a GPU outside our device cgroup
+                found.append(None)
                 continue
             values = {key: int(value) for key, value in re.findall(r"(?m)^(\w+) (\d+)$", text)}
             if values.get("gfx_target_version"):  # zero is a CPU
                 device = f"/dev/dri/renderD{values.get('drm_render_minor', 0)}"
-                found.append(
-                    Gpu(gfx_name(values["gfx_target_version"]), device, f"GPU-{values.get('unique_id', 0):016x}")
-                )
+                gpu = Gpu(gfx_name(values["gfx_target_version"]), device, f"GPU-{values.get('unique_id', 0):016x}")
+                found.append(None if self._is_withheld(device) else gpu)
         return found
+
+    def _is_withheld(self, device: str) -> bool:
+        """Whether a device cgroup forbids this render node, or our own container was given others and not this one."""
+        try:
+            os.close(os.open(self.path(device), os.O_RDONLY))
+        except FileNotFoundError:
+            return any(self.path("/dev/dri").glob("renderD*"))
+        except OSError as error:
+            return error.errno == errno.EPERM  # EACCES is only a group that we lack, and the engine may not
+        return False
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        """Those that this process may use, which are all that the runtime counts. A partitioned card is several."""
+        return [gpu for gpu in self._topology if gpu]
+
+    @property
+    def withheld(self) -> int:
+        """How many more GPUs the machine has, which a scheduler keeps for others."""
+        return self._topology.count(None)
 
     def visible(self, choice: str | None = None) -> list[Gpu]:
         """Each mask counts within the one before it: the scheduler's, then HIP's, then the user's `choice`."""

@@ -47,10 +47,8 @@ def run_arguments(
     flags += [f"--network={network}"] if (network := options.network or run.network) else []
     flags += ["--cap-add=SYS_PTRACE", "--security-opt=seccomp=unconfined"] * run.ptrace
     flags += ["--privileged"] * options.privileged
-    if options.privileged and host.gpus and len(host.visible(options.gpus)) < len(host.gpus):
-        raise InputError(
-            "--privileged would show the container GPUs that are masked", "Leave it out, or unset the mask."
-        )
+    if options.privileged:
+        _require_every_gpu(host, options.gpus)
 
     values: dict[str, str] = {}
     if quota := cpu_quota(host.root):  # a daemon's containers are outside the caller's control group
@@ -63,6 +61,15 @@ def run_arguments(
     flags += [f"--env={name}={value}" for name, value in values.items() if name not in by_name]
     flags += [f"--env={name}" for name in dict.fromkeys(by_name)]
     return [*flags, *(f"--volume={volume}" for volume in options.volumes), image, *command], hidden
+
+
+def _require_every_gpu(host: Host, choice: str | None) -> None:
+    """A privileged container gets every device of the machine."""
+    if host.withheld:
+        raise InputError("--privileged would show the container GPUs of other jobs", "Leave it out.")
+    if host.gpus and (choice == "none" or len(host.visible(choice)) < len(host.gpus)):
+        hint = "Leave it out, or unset the mask."
+        raise InputError("--privileged would show the container GPUs that are masked", hint)
 
 
 def forwarded(run: Run, env: Mapping[str, str] | None = None) -> list[str]:
