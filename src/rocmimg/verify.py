@@ -12,7 +12,7 @@ from rocmimg.build.base import environment_of, find_or_pull
 from rocmimg.engine import Engine
 from rocmimg.environments import Environment, ImageEnvironment
 from rocmimg.inventory import BASE_FINGERPRINTS, Inventory, take_inventory
-from rocmimg.launch.devices import device_flags, require_gpus
+from rocmimg.launch.devices import device_flags, launch_warnings, require_gpus
 from rocmimg.launch.host import Host
 from rocmimg.plan.constraints import constraints_text
 from rocmimg.plan.seal import make_seal
@@ -69,7 +69,10 @@ def verify_image(
     arch = load_policy().arch(arch) if arch else None
     if gpu:
         require_gpus(host := Host())
-        options = [*device_flags(host, engine.name), "--ipc=host"]
+        facts = engine.read_facts()
+        options = [*device_flags(host, facts), "--ipc=host"]
+        for warning in launch_warnings(host, facts, options):
+            progress.warn(warning)
     image, inventory = find_or_pull(engine, name, progress), None
     if base:
         inventory = take_inventory(environment_of(engine, base, progress), progress)

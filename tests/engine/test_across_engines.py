@@ -1,9 +1,10 @@
 """What one engine wrote holds on the others."""
 
 import json
+import os
 
 from tests.support.containers import new_tag
-from tests.support.engines import EngineUser
+from tests.support.engines import TINY_FLAGS, EngineUser
 from tests.support.packages import project_files, write_files
 
 
@@ -25,3 +26,22 @@ def test_lock_on_a_local_base_holds_in_both_docker_stores_and_podman(tmp_path, i
     first.rocmimg("lock", *flags, "--upgrade")
     first.import_tiny_base(base)
     assert "made for another base" in first.rocmimg("plan", *flags, "--locked", status=3).err
+
+
+def labelled(path):
+    return "security.selinux" in os.listxattr(path, follow_symlinks=False)
+
+
+def test_podman_under_selinux_gets_a_labelled_context_and_the_project_is_left_alone(tmp_path, index):
+    """The labels are real. No policy is loaded to enforce them."""
+    podman, disk = EngineUser("podman", tmp_path), write_files(tmp_path / "disk", {"data": ""})
+    project = write_files(tmp_path / "app", project_files("app"))
+    (project / "link").symlink_to(disk)
+    host = write_files(tmp_path / "host", {"sys/fs/selinux/enforce": "1"})
+    flags = [project, *TINY_FLAGS, f"--base={podman.import_tiny_base(new_tag())}", "--debug"]
+    assert "label=disable" not in podman.rocmimg("build", *flags, "-t", new_tag(), ROCMIMG_HOST_ROOT=host).err
+    podman.rocmimg("render", *flags, "-o", tmp_path / "rendered", ROCMIMG_HOST_ROOT=host)
+    for context in (tmp_path / "rendered", *tmp_path.glob("cache/*/contexts/*-image")):
+        assert [path.name for path in context.rglob("*") if not labelled(path)] == ["Dockerfile"]
+        assert b":container_file_t:" in os.getxattr(context / "installer/uv", "security.selinux")
+    assert not any(map(labelled, [project, *project.rglob("*"), disk, disk / "data"]))

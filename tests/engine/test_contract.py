@@ -15,6 +15,7 @@ from tests.support.containers import execute, new_tag
 from tests.support.engines import TINY_FLAGS
 from tests.support.packages import Index, project_files, write_files
 from tests.support.registry import real_registry
+from tests.support.system import SUDO
 
 
 def steps_that_ran(image):
@@ -179,3 +180,11 @@ def test_pull_from_a_registry_that_hangs_is_given_up(user):
         image = f"127.0.0.1:{hanging.getsockname()[1]}/base:1"
         said = user.rocmimg("inspect", image, status=4, ROCMIMG_SILENCE_LIMIT="0.4").err
     assert f"cannot pull {image}: {user.program} was silent for 2 s" in said
+
+
+def test_doctor_knows_the_store_and_the_folder_that_fills(user, shop):
+    checks = user.rocmimg("doctor", "--json").checks
+    assert checks["store"]["detail"].startswith("containerd") == (user.name == "docker-containerd")
+    assert ("your own limits" in checks["rootless"]["detail"]) == (user.name == "podman4-rootless")
+    folder = checks["disk"]["detail"].partition(" free in ")[2]
+    assert execute(*SUDO, "find", folder, "-name", "libtorch_hip.so", "-print", "-quit").out

@@ -75,7 +75,7 @@ def debian_mirror():
 
 def unpacked_from_debian(suite, *packages):
     """A folder with the files of another Debian suite's packages. The machine's own apt state is not touched."""
-    home = HOME / "tools" / f"debian-{suite}"
+    home = HOME / "tools" / "-".join(["debian", suite, *packages])
     if (home / "ready").exists():
         return home / "root"
     say(f"About to unpack from Debian {suite} into {home}: {' '.join(packages)}")

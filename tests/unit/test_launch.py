@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rocmimg.engine import Image
+from rocmimg.engine import EngineFacts, Image
 from rocmimg.errors import BuildError, InputError
 from rocmimg.launch import export
 from rocmimg.launch.doctor import examine_gpus
@@ -21,10 +21,11 @@ from rocmimg.recipe.model import Run
 from tests.support.hosts import gpu_host
 from tests.support.packages import write_files
 
+DOCKER = EngineFacts("docker")
 MAY_RAISE_LIMITS = {"proc/self/status": "CapBnd:\t000001ffffffffff\n", "proc/sys/fs/nr_open": "100000\n"}
 
 
-def flags(root, env=None, run=None, engine="docker", **options):
+def flags(root, env=None, run=None, engine=DOCKER, **options):
     host = Host(root, env or {})
     return run_arguments(engine, "image", ["cmd"], Run.model_validate(run or {}), RunOptions(**options), host)[0]
 
@@ -152,7 +153,7 @@ def test_secrets_go_by_name(tmp_path):
     arguments = flags(tmp_path, env, {"forward": ["WANDB_API_KEY", "UNSET"]}, gpus="none")
     assert [flag for flag in arguments if flag.startswith("--env")] == ["--env=HF_TOKEN", "--env=WANDB_API_KEY"]
     arguments, hidden = run_arguments(
-        "docker", "image", [], Run(), RunOptions(env=["MY_TOKEN=t0p", "A=b"]), Host(tmp_path, {})
+        DOCKER, "image", [], Run(), RunOptions(env=["MY_TOKEN=t0p", "A=b"]), Host(tmp_path, {})
     )
     assert ("t0p" in str(arguments), "--env=A=b" in arguments, hidden) == (False, True, {"MY_TOKEN": "t0p"})
 

@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from rocmimg.config import find_registry
-from rocmimg.engine import Image
+from rocmimg.engine import EngineFacts, Image
 from rocmimg.errors import InputError, ServiceError
 from rocmimg.reference import Reference
 from rocmimg.registry.client import INDEXES, MANIFESTS, Client, RemoteImage
@@ -199,8 +199,9 @@ def test_registry_comes_from_flag_variable_or_file_and_is_never_made_up(servers,
 class SizedEngine:
     name = "docker"
 
-    def __init__(self, folder=None):
-        self.storage_folder, self.layer_sizes = lambda: folder, lambda _: [19_960_000_000, 5]
+    def __init__(self, folder=None, **facts):
+        self.read_facts = lambda: EngineFacts("docker", folder=folder, **facts)
+        self.layer_sizes = lambda _: [19_960_000_000, 5]
 
 
 def test_disk_and_layer_limits(tmp_path):
@@ -208,6 +209,8 @@ def test_disk_and_layer_limits(tmp_path):
     require_room(SizedEngine(tmp_path), RemoteImage("", [1000], {}, None), "small", heard)
     with pytest.raises(ServiceError, match=r"huge takes 2500000\.0 GB to"):
         require_room(SizedEngine(tmp_path), RemoteImage("", [10**15], {}, None), "huge", heard)
+    with pytest.raises(ServiceError, match=r"huge takes 3500000\.0 GB to 5000000\.0 GB"):
+        require_room(SizedEngine(tmp_path, keeps_downloads=True), RemoteImage("", [10**15], {}, None), "huge", heard)
     for registry in ("ghcr.io", "other.example"):
         warn_of_large_layers(SizedEngine(), Image("id", [], [], {}, {}, ""), registry, heard)
     assert heard.warnings == ["a layer is 20.0 GB before compression, and ghcr.io refuses any over 10 GB after it"]

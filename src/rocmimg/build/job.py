@@ -19,7 +19,7 @@ from rocmimg.build.context import Files, synchronise
 from rocmimg.build.options import Options
 from rocmimg.build.render import FOLDERS, render, render_torch_base, require_safe_output
 from rocmimg.build.runner import Runner
-from rocmimg.engine import Engine, find_engine
+from rocmimg.engine import PLATFORM_FLAG, Engine, find_engine
 from rocmimg.environments import ImageEnvironment
 from rocmimg.errors import InputError, RefusedError
 from rocmimg.inventory import take_inventory
@@ -240,6 +240,15 @@ class Job:
         with self.base.pinned_for_build(self.engine):
             synchronise(folder, rendered, FOLDERS)
         self._warn_if_local_base("Dockerfile")
+
+    def command_for(self, folder: Path) -> list[str]:
+        """The engine's command that builds a context which was rendered into `folder`."""
+        command = [self.engine.name, "build", "-t", f"{self.recipe.name}:{self.arch}", PLATFORM_FLAG]
+        if self.options.network:
+            command.append(f"--network={self.options.network}")
+        command += [f"--secret={secret}" for secret in self.lasting_secrets()]
+        command += self.engine.prepare_context([folder / name for name in FOLDERS], self.progress)
+        return [*command, str(folder.absolute())]
 
     def lasting_secrets(self) -> list[str]:
         """Values for --secret, for building a rendered context later. They stay out of the context itself."""

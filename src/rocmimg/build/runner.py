@@ -56,6 +56,7 @@ class Runner:
             else:
                 storage.write_text(record, last)
             secrets = self.settings.build_secrets(private, usable_cpus())  # a daemon cannot see our CPU quota
+            flags = self.engine.prepare_context([folder / name for name in FOLDERS], self.progress)
             started = False
 
             def build(labels: Mapping[str, str]) -> str:
@@ -68,7 +69,14 @@ class Runner:
                     self.log.write_bytes(b"")
                     started = True
                 request = BuildRequest(
-                    folder, options.network, secrets, labels, options.builder, options.cache_from, options.cache_to
+                    folder,
+                    options.network,
+                    secrets,
+                    labels,
+                    options.builder,
+                    options.cache_from,
+                    options.cache_to,
+                    flags,
                 )
                 storage.write_text(record, image := self._build(request))
                 return image

@@ -66,15 +66,10 @@ def render(target: str, arch: str, output: Path, as_json: bool, **options: Any) 
     """Write a context that plain `docker build` builds, checks included."""
     import shlex
 
-    from rocmimg.engine import PLATFORM_FLAG
-
     with _job(target, arch, options) as job:
         job.render_to(output)
         job.warn_of_findings()
-    command = [job.engine.name, "build", "-t", f"{job.recipe.name}:{job.arch}", PLATFORM_FLAG]
-    command += [f"--network={job.options.network}"] if job.options.network else []
-    command += [f"--secret={secret}" for secret in job.lasting_secrets()]
-    command.append(str(output.absolute()))
+        command = job.command_for(output)
     if as_json:
         show_json({"context": str(output.absolute()), "command": command})
     else:

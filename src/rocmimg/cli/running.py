@@ -48,7 +48,7 @@ def run(
 
     from rocmimg.engine import find_engine
     from rocmimg.launch import images
-    from rocmimg.launch.devices import require_gpus
+    from rocmimg.launch.devices import launch_warnings, require_gpus
     from rocmimg.launch.host import Host
     from rocmimg.launch.run import RunOptions, run_arguments
 
@@ -67,7 +67,10 @@ def run(
             warn("there is no AMD GPU here, so the container gets none")
             gpus = "none"
     options = RunOptions(gpus, env, volumes, network, privileged, sys.stdin.isatty() and sys.stdout.isatty())
-    arguments, hidden = run_arguments(chosen.name, name, words, launch.run, options, host)
+    facts = chosen.read_facts()
+    arguments, hidden = run_arguments(facts, name, words, launch.run, options, host)
+    for warning in launch_warnings(host, facts, arguments[: arguments.index(name)]):
+        warn(warning)
     if only_print:
         say(shlex.join([chosen.name, *arguments]))
         if hidden:
@@ -153,7 +156,8 @@ def doctor(engine: str | None, as_json: bool) -> int:
     from rocmimg.launch.doctor import examine_engine, examine_gpus
     from rocmimg.launch.host import Host
 
-    found = [*examine_engine(engine), *examine_gpus(Host())]
+    host = Host()
+    found = [*examine_engine(engine, host), *examine_gpus(host)]
     if as_json:
         show_json({"checks": [asdict(entry) for entry in found]})
     else:

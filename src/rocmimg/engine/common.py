@@ -16,6 +16,7 @@ from typing import IO, Any, ClassVar
 
 from rocmimg import process, storage
 from rocmimg.config import silence_limit
+from rocmimg.engine.facts import EngineFacts
 from rocmimg.errors import BuildError, InputError, ServiceError, SilenceError
 from rocmimg.progress import Progress, Unrepeated
 from rocmimg.reference import Reference
@@ -78,6 +79,8 @@ class BuildRequest:
     builder: str | None = None
     cache_from: Sequence[str] = ()
     cache_to: Sequence[str] = ()
+    #: From `prepare_context`.
+    flags: Sequence[str] = ()
 
 
 class Engine(abc.ABC):
@@ -96,8 +99,12 @@ class Engine(abc.ABC):
         """The start of the command, with the options that differ between engines."""
 
     @abc.abstractmethod
-    def storage_folder(self) -> Path | None:
-        """Where images are kept, if that is on this machine."""
+    def read_facts(self) -> EngineFacts:
+        """Ask the engine how it is set up."""
+
+    def prepare_context(self, folders: Sequence[Path], progress: Progress) -> list[str]:
+        """Let build steps read these folders of ours, and return any flags that the build then needs."""
+        return []
 
     def came_from_registry(self, image: Image, name: Reference, progress: Progress) -> bool | None:
         """Whether a registry has the image by this name and digest; None if the engine cannot tell.
@@ -225,7 +232,7 @@ class Engine(abc.ABC):
 
     def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> str:
         """Build without a tag, and return the image's id."""
-        command = [*self.build_command(request), PLATFORM_FLAG]
+        command = [*self.build_command(request), PLATFORM_FLAG, *request.flags]
         command += [f"--network={request.network}"] if request.network else []
         command += [f"--secret=id={name},src={path}" for name, path in request.secrets.items()]
         command += [f"--label={name}={value}" for name, value in request.labels.items()]

@@ -7,17 +7,23 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from rocmimg import process, storage
 from rocmimg.config import silence_limit
 from rocmimg.engine.common import PLATFORM_FLAG, BuildRequest, Engine, Image
+from rocmimg.engine.facts import EngineFacts
 from rocmimg.errors import ServiceError, SilenceError
 from rocmimg.progress import Progress
 from rocmimg.reference import Reference
+from rocmimg.textfiles import read_toml
 
 #: From this release on, the client needs the buildx plugin to use BuildKit.
 NEEDS_BUILDX = 23
+CONTAINERD_SOCKET = Path("/run/containerd/containerd.sock")
+CONTAINERD_SETTINGS = Path("/etc/containerd/config.toml")
 _SYSTEM_PLUGINS = ("/usr/local/lib/docker", "/usr/local/libexec/docker", "/usr/lib/docker", "/usr/libexec/docker")
 
 
@@ -100,7 +106,40 @@ class Docker(Engine):
         hint = "Check that the builder loads its results into this Docker: `docker buildx ls`."
         raise ServiceError(f"the build made the image {reported[:12]}, but docker does not have it", hint)
 
-    def storage_folder(self) -> Path | None:
-        folder = Path(self.call("info", "--format", "{{.DockerRootDir}}").strip())
-        is_remote = not os.environ.get("DOCKER_HOST", "unix:").startswith("unix:")
-        return None if is_remote or not folder.exists() else folder
+    def read_facts(self) -> EngineFacts:
+        info = json.loads(self.call("info", "--format={{json .}}"))
+        endpoint = self.call("context", "inspect", "--format={{.Endpoints.docker.Host}}").strip()
+        return facts_from(info, os.environ.get("DOCKER_HOST") or endpoint)
+
+
+def facts_from(info: Mapping[str, Any], endpoint: str) -> EngineFacts:
+    """Read the answer of `docker info`, from the daemon at `endpoint`."""
+    security = {option.split(",")[0].removeprefix("name=") for option in info.get("SecurityOptions") or ()}
+    uses_containerd = any("containerd.snapshotter" in value for _, value in info.get("DriverStatus") or ())
+    folder = Path(info["DockerRootDir"])
+    if uses_containerd and "rootless" not in security and _uses_system_containerd(info):
+        folder = _system_containerd_root()
+    is_here = endpoint.startswith("unix:") and info.get("OperatingSystem") != "Docker Desktop"
+    return EngineFacts(
+        name="docker",
+        store=f"containerd ({info['Driver']})" if uses_containerd else info["Driver"],
+        folder=folder if is_here and os.path.exists(folder) else None,
+        keeps_downloads=uses_containerd,
+        rootless="rootless" in security,
+        selinux="selinux" in security,
+        limits_cpus=info.get("CpuCfsQuota", True),
+        runtime=info.get("DefaultRuntime", ""),
+    )
+
+
+def _uses_system_containerd(info: Mapping[str, Any]) -> bool:
+    """Otherwise Docker started one of its own, which keeps images under Docker's data root."""
+    if address := (info.get("Containerd") or {}).get("Address"):
+        return os.path.realpath(str(address)) == os.path.realpath(CONTAINERD_SOCKET)
+    return os.path.exists(CONTAINERD_SOCKET.parent)  # before Docker 27, which does not say
+
+
+def _system_containerd_root() -> Path:
+    """Moving Docker's data root does not move this."""
+    settings = read_toml(CONTAINERD_SETTINGS) if os.access(CONTAINERD_SETTINGS, os.R_OK) else {}
+    return Path(settings.get("root") or "/var/lib/containerd")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -10,13 +11,15 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from rocmimg import process, storage
+from rocmimg import process, selinux, storage
 from rocmimg.config import allows_plain_http
 from rocmimg.engine.common import BuildRequest, Engine
+from rocmimg.engine.facts import EngineFacts
 from rocmimg.errors import InputError, ServiceError
+from rocmimg.progress import Progress
 from rocmimg.reference import Reference
 
 
@@ -70,9 +73,34 @@ class Podman(Engine):
     def untag(self, name: str) -> None:
         self.call("untag", name, name)
 
-    def storage_folder(self) -> Path | None:
-        folder = Path(self.call("info", "--format", "{{.Store.GraphRoot}}").strip())
-        return folder if folder.exists() else None
+    def read_facts(self) -> EngineFacts:
+        info = json.loads(self.call("info", "--format=json"))
+        host, folder = info["host"], Path(info["store"]["graphRoot"])
+        rootless = host["security"]["rootless"]
+        return EngineFacts(
+            name=self.name,
+            store=info["store"]["graphDriverName"],
+            folder=folder if not host.get("serviceIsRemote") and os.path.exists(folder) else None,
+            rootless=rootless,
+            selinux=host["security"]["selinuxEnabled"],
+            limits_cpus=not rootless or "cpu" in (host.get("cgroupControllers") or ()),
+            runtime=host["ociRuntime"]["name"],
+        )
+
+    def prepare_context(self, folders: Sequence[Path], progress: Progress) -> list[str]:
+        """Podman mounts parts of the context into each step as they are, so under SELinux they need a label."""
+        if not selinux.is_enforcing():
+            return []
+        try:
+            for folder in folders:
+                selinux.share_with_containers(folder)
+        except OSError as error:
+            progress.warn(
+                f"cannot give {error.filename} an SELinux label ({error.strerror}), so the build's steps run without "
+                "SELinux confinement. To keep it, put that folder on a local disk; ROCMIMG_CACHE_DIR moves the cache."
+            )
+            return ["--security-opt=label=disable"]
+        return []
 
 
 def _fail_current_step(build: subprocess.Popen[bytes]) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
+from collections.abc import Sequence
 
+from rocmimg import selinux
+from rocmimg.engine import EngineFacts
 from rocmimg.errors import InputError
 from rocmimg.launch.host import HIP_MASK, ROCR_MASK, Host
 
@@ -19,7 +21,7 @@ def require_gpus(host: Host, choice: str | None = None, count: int = 1) -> None:
         )
 
 
-def device_flags(host: Host, engine: str, choice: str | None = None) -> list[str]:
+def device_flags(host: Host, engine: EngineFacts, choice: str | None = None) -> list[str]:
     """A mask becomes a choice of device nodes, so the container needs no variable that Ray could trip over.
 
     Each node is named, never /dev/dri as a whole: a daemon is outside the job's device cgroup, and would hand over the
@@ -35,9 +37,44 @@ def device_flags(host: Host, engine: str, choice: str | None = None) -> list[str
     if not chosen:
         raise InputError("the visibility variables leave no GPU", f"Check {ROCR_MASK} and {HIP_MASK}.")
     devices = [KFD, *(gpu.device for gpu in chosen)]
-    # Rootless Podman cannot add a host group by number; it can only keep the user's own.
-    groups = ["keep-groups"] if engine == "podman" and os.geteuid() else host.groups(devices)
-    return [*(f"--device={device}" for device in devices), *(f"--group-add={group}" for group in groups)]
+    flags = [f"--device={device}" for device in devices]
+    if not engine.rootless:
+        return [*flags, *(f"--group-add={group}" for group in host.groups(devices))]
+    # Without root, the host's group numbers mean nothing in a container. Podman can keep the user's own groups.
+    return [*flags, "--group-add=keep-groups"] if engine.name == "podman" else flags
+
+
+def rootless_obstacle(host: Host, engine: EngineFacts) -> tuple[str, str] | None:
+    """Why a rootless container may be unable to open the GPUs, and the cure."""
+    if not engine.rootless or (engine.name == "podman" and engine.runtime == "crun"):
+        return None
+    devices = [host.path(device) for device in (KFD, *(gpu.device for gpu in host.gpus))]
+    if all(device.stat().st_mode & 0o006 == 0o006 for device in devices if device.exists()):
+        return None
+    cure = "Have an administrator run `setfacl -m u:$USER:rw /dev/kfd /dev/dri/renderD*`, unless that is done"
+    if engine.name == "podman":
+        return f"rootless Podman keeps your groups only with crun, and uses {engine.runtime}", f"{cure}, or use crun."
+    return "rootless Docker cannot give a container the GPUs' group", f"{cure}."
+
+
+def selinux_obstacle(engine: EngineFacts) -> tuple[str, str] | None:
+    """Why a container that SELinux confines cannot open the GPUs, and the cure."""
+    if not engine.selinux or not selinux.is_enforcing() or selinux.containers_may_use_devices():
+        return None
+    return "SELinux keeps confined containers from the GPUs", "Run `sudo setsebool -P container_use_devices on`."
+
+
+def launch_warnings(host: Host, engine: EngineFacts, flags: Sequence[str]) -> list[str]:
+    """What the user should hear before a container is started with these flags."""
+    has_gpus = f"--device={KFD}" in flags
+    obstacles = [rootless_obstacle(host, engine)] if has_gpus else []
+    if "--ipc=host" in flags and "--privileged" not in flags:
+        if engine.selinux and selinux.is_enforcing():
+            reason = f"with --ipc=host, {engine.name} runs the container without SELinux confinement"
+            obstacles.append((reason, "To keep it, set `shm-size` in the recipe's [run] table."))
+    elif has_gpus and "--privileged" not in flags:
+        obstacles.append(selinux_obstacle(engine))
+    return [f"{reason}. {cure}" for reason, cure in filter(None, obstacles)]
 
 
 def _masks_by_variable(host: Host, choice: str | None) -> list[str]:

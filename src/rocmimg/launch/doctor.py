@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
+import resource
 import shutil
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocmimg.engine import BuildRequest, find_engine
+from rocmimg import selinux
+from rocmimg.engine import BuildRequest, EngineFacts, find_engine
 from rocmimg.errors import RocmimgError
-from rocmimg.launch.devices import KFD
+from rocmimg.launch.devices import KFD, rootless_obstacle, selinux_obstacle
 from rocmimg.launch.host import HIP_MASK, ROCR_MASK, Host
+from rocmimg.launch.run import DEFAULT_LIMITS
 from rocmimg.probe.checks.model import FAILED, NOT_CHECKED, PASSED, WARNING
 
 # A serving base with a project on top takes about 75 GB.
@@ -27,23 +30,62 @@ class Diagnosis:
     fix: str = ""
 
 
-def examine_engine(name: str | None) -> Iterator[Diagnosis]:
+def examine_engine(name: str | None, host: Host) -> Iterator[Diagnosis]:
     stage = "engine"
     try:
         engine = find_engine(name)
-        folder = engine.storage_folder()
+        facts = engine.read_facts()
         yield Diagnosis("engine", PASSED, f"{engine.name} {engine.version}")
-        if folder is None:
-            yield Diagnosis("disk", NOT_CHECKED, "the engine keeps its images on another machine")
-        elif (free := shutil.disk_usage(folder).free) < COMFORTABLE_BYTES:
-            fix = f"A ROCm image takes 40 to 75 GB: run `{engine.name} system prune`, or move its storage."
-            yield Diagnosis("disk", WARNING, f"{free / 1e9:.0f} GB free in {folder}", fix)
-        else:
-            yield Diagnosis("disk", PASSED, f"{free / 1e9:.0f} GB free in {folder}")
+        yield from examine_set_up(facts, host)
         stage = "buildkit"
         yield Diagnosis(stage, PASSED, f"builds with `{' '.join(engine.build_command(BuildRequest(Path()))[:3])}`")
     except RocmimgError as error:
         yield Diagnosis(stage, FAILED, str(error), error.hint)
+
+
+def examine_set_up(facts: EngineFacts, host: Host) -> list[Diagnosis]:
+    twice = ", which also keeps each layer as it was downloaded" if facts.keeps_downloads else ""
+    store = Diagnosis("store", PASSED, f"{facts.store}{twice}")
+    if facts.store == "vfs":
+        fix = "Switch to an overlay driver: a ROCm image would take terabytes."
+        store = Diagnosis("store", WARNING, "vfs, which copies the whole image for each layer", fix)
+    return [store, _disk(facts), _rootless(facts, host), _selinux(facts)]
+
+
+def _disk(facts: EngineFacts) -> Diagnosis:
+    if facts.folder is None:
+        return Diagnosis("disk", NOT_CHECKED, "the engine keeps its images on another machine, or out of your sight")
+    free = shutil.disk_usage(facts.folder).free
+    detail = f"{free / 1e9:.0f} GB free in {facts.folder}"
+    if free >= COMFORTABLE_BYTES:
+        return Diagnosis("disk", PASSED, detail)
+    fix = f"A ROCm image takes 40 to 75 GB: run `{facts.name} system prune`, or move that folder."
+    return Diagnosis("disk", WARNING, detail, fix)
+
+
+def _rootless(facts: EngineFacts, host: Host) -> Diagnosis:
+    if not facts.rootless:
+        return Diagnosis("rootless", PASSED, "the engine runs as root, so containers may have higher limits than you")
+    files, memory = (resource.getrlimit(key)[1] for key in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK))
+    locked = "unlimited" if memory == resource.RLIM_INFINITY else f"{memory >> 20} MiB of"
+    details = [f"containers get at most your own limits: {files} open files and {locked} locked memory"]
+    fixes = []
+    if 0 <= files < DEFAULT_LIMITS["nofile"] or memory != resource.RLIM_INFINITY:
+        fixes.append(f"Raise `nofile` to {DEFAULT_LIMITS['nofile']} and `memlock` to unlimited in limits.conf.")
+    if not facts.limits_cpus:
+        details.append("their CPUs cannot be limited")
+    if obstacle := rootless_obstacle(host, facts):
+        details.append(obstacle[0])
+        fixes.append(obstacle[1])
+    return Diagnosis("rootless", WARNING if fixes else PASSED, "; ".join(details), " ".join(fixes))
+
+
+def _selinux(facts: EngineFacts) -> Diagnosis:
+    if not facts.selinux or not selinux.is_enforcing():
+        return Diagnosis("selinux", PASSED, "it does not confine this engine's containers")
+    if obstacle := selinux_obstacle(facts):
+        return Diagnosis("selinux", WARNING, *obstacle)
+    return Diagnosis("selinux", PASSED, "it is enforcing, and lets containers use the GPUs")
 
 
 def examine_gpus(host: Host) -> Iterator[Diagnosis]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 import resource
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rocmimg.engine import PLATFORM_FLAG
+from rocmimg.engine import PLATFORM_FLAG, EngineFacts
 from rocmimg.errors import InputError
 from rocmimg.launch.devices import device_flags
 from rocmimg.launch.host import Host
@@ -34,7 +33,7 @@ class RunOptions:
 
 
 def run_arguments(
-    engine: str, image: str, command: Sequence[str], run: Run, options: RunOptions, host: Host
+    engine: EngineFacts, image: str, command: Sequence[str], run: Run, options: RunOptions, host: Host
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments after the engine's name, and the secrets to put in its environment."""
     flags = ["run", "--rm", "--interactive", *["--tty"] * options.terminal, PLATFORM_FLAG]
@@ -52,7 +51,8 @@ def run_arguments(
 
     values: dict[str, str] = {}
     if quota := cpu_quota(host.root):  # a daemon's containers are outside the caller's control group
-        flags.append(f"--cpus={quota}")
+        if engine.limits_cpus:
+            flags.append(f"--cpus={quota}")
         values = {"MAX_JOBS": str(quota), "PYTEST_XDIST_AUTO_NUM_WORKERS": str(quota)}
     given = [entry.partition("=") for entry in options.env]
     values |= run.env | {name: value for name, equals, value in given if equals}
@@ -87,14 +87,13 @@ def _shared_memory(size: str, host: Host) -> str:
     return size if total is None or wanted <= int(total) else f"{total}k"
 
 
-def _allowed_limit(name: str, wanted: int, engine: str, host: Host) -> int:
+def _allowed_limit(name: str, wanted: int, engine: EngineFacts, host: Host) -> int:
     """A limit above what the engine may set makes the container fail to start."""
     ceilings = []
     if name == "nofile" and (most := _field(host, "/proc/sys/fs/nr_open", r"(\d+)")):
         ceilings.append(int(most))
     capabilities = int(_field(host, "/proc/self/status", r"CapBnd:\s+(\w+)") or "0", 16)
-    rootless = os.geteuid() != 0 and (engine == "podman" or "/run/user/" in host.env.get("DOCKER_HOST", ""))
-    may_raise = not rootless and capabilities >> CAP_SYS_RESOURCE & 1
+    may_raise = not engine.rootless and capabilities >> CAP_SYS_RESOURCE & 1
     if not may_raise and (key := getattr(resource, f"RLIMIT_{name.upper()}", None)) is not None:
         ceilings.append(resource.getrlimit(key)[1])
     return min((value for value in (wanted, *ceilings) if value >= 0), default=-1)

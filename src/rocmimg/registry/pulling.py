@@ -24,17 +24,17 @@ def gigabytes(size: float) -> str:
 
 
 def require_room(engine: Engine, image: RemoteImage, name: str, progress: Progress) -> None:
-    folder, size = engine.storage_folder(), sum(image.layer_sizes)
-    if folder is None:
+    facts, size = engine.read_facts(), sum(image.layer_sizes)
+    if facts.folder is None:
         return
-    free = shutil.disk_usage(folder).free
-    needed = f"{gigabytes(size * LEAST_GROWTH)} to {gigabytes(size * MOST_GROWTH)}"
-    message = f"{name} takes {needed}, and {folder} has {gigabytes(free)} free"
-    if free < size * LEAST_GROWTH:
-        raise ServiceError(
-            message, f"Free some space. If most of its layers are here already, run `{engine.name} pull` yourself."
-        )
-    if free < size * MOST_GROWTH:
+    kept = size if facts.keeps_downloads else 0
+    least, most = size * LEAST_GROWTH + kept, size * MOST_GROWTH + kept
+    free = shutil.disk_usage(facts.folder).free
+    message = f"{name} takes {gigabytes(least)} to {gigabytes(most)}, and {facts.folder} has {gigabytes(free)} free"
+    if free < least:
+        hint = f"Free some space. If most of its layers are here already, run `{engine.name} pull` yourself."
+        raise ServiceError(message, hint)
+    if free < most:
         progress.warn(message)
 
 
