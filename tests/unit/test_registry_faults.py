@@ -14,7 +14,7 @@ from rocmimg.engine import EngineFacts, Image
 from rocmimg.errors import InputError, ServiceError
 from rocmimg.reference import Reference
 from rocmimg.registry.client import INDEXES, MANIFESTS, Client, RemoteImage
-from rocmimg.registry.publishing import warn_of_large_layers
+from rocmimg.registry.publishing import published_digest, warn_of_large_base, warn_of_large_layers
 from rocmimg.registry.pulling import require_room
 from rocmimg.registry.transport import RateLimitError
 from tests.support.listening import Listener
@@ -214,3 +214,48 @@ def test_disk_and_layer_limits(tmp_path):
     for registry in ("ghcr.io", "other.example"):
         warn_of_large_layers(SizedEngine(), Image("id", [], [], {}, {}, ""), registry, heard)
     assert heard.warnings == ["a layer is 20.0 GB before compression, and ghcr.io refuses any over 10 GB after it"]
+
+
+def like_quay(registry):
+    """It gives the token that is asked for, and answers 401 until one that may push has created the repository."""
+    challenge = {"WWW-Authenticate": f'Bearer realm="http://{registry.host}/token",scope="repository:app:pull"'}
+    registry.routes["/token"] = lambda request: (200, {}, {"token": parse_qs(urlsplit(request.path).query)["scope"][0]})
+    registry.routes[LATEST] = lambda request: (
+        (404, {}, b"")
+        if request.headers["Authorization"] == "Bearer repository:app:pull,push"
+        else (401, challenge, b"")
+    )
+
+
+def test_new_repository_is_asked_about_with_a_push_token(servers):
+    registry, heard = servers[0], Listener()
+    like_quay(registry)
+    assert published_digest(registry.app, heard, pushing=True) is None
+    assert heard.warnings == []
+    assert [request.command for request in registry.seen] == ["HEAD", "GET", "HEAD"]
+
+
+def test_refusal_without_a_push_is_a_warning(servers):
+    registry, heard = servers[0], Listener()
+    like_quay(registry)
+    assert published_digest(registry.app, heard, pushing=False) is None
+    assert "counts as not published" in heard.warnings[0]
+    assert not any("push" in request.path for request in registry.seen)
+
+
+def test_login_that_may_not_push_fails_before_the_build(servers):
+    registry, _ = servers
+    registry.routes[LATEST] = registry.routes["/v2/app/blobs/uploads/"] = (403, {}, b"")
+    with pytest.raises(ServiceError, match="access is refused"):
+        published_digest(registry.app, Listener(), pushing=True)
+
+
+@pytest.mark.parametrize(("size", "warnings"), [(19_960_000_000, 1), (9_000_000_000, 0)])
+def test_base_layer_over_the_limit_is_named_before_the_build(servers, size, warnings):
+    registry, heard = servers[0], Listener()
+    manifest = {"config": {"digest": registry.put("blobs", {})}, "layers": [{"size": 5}, {"size": size}]}
+    base = registry.app.at(registry.put("manifests", manifest, MANIFESTS[0]))
+    warn_of_large_base(base, "other.example", heard)
+    assert registry.seen == []
+    warn_of_large_base(base, "ghcr.io", heard)
+    assert ["a layer of 20.0 GB" in warning for warning in heard.warnings] == [True] * warnings

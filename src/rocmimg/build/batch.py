@@ -101,16 +101,20 @@ def _already_published(job: Job) -> list[str]:
     may_skip = (options.push or options.skip_published) and not options.tags  # a --tag needs an image to go on
     if not (options.registry and may_skip and job.is_repeatable):
         return []
-    from rocmimg.registry.publishing import reuse_published
+    from rocmimg.registry.publishing import move_tag, published_digest
 
     digest = _current_base_digest(job)
     # Should it come to a build, it is on the base that was hashed, whatever this machine has under that tag.
     job.options = replace(options, base_digest=digest)
     inputs = job.inputs_digest(digest or job.base.digest or job.base.image.id, job.committed_lock)
     immutable, moving = published_names(options.registry, job.recipe.name, job.arch, inputs)
-    if not reuse_published(immutable, moving if options.push else None, job.progress):
+    published = published_digest(immutable, job.progress, pushing=options.push)
+    if not published:
         return []
-    return [str(immutable), str(moving)] if options.push else [str(immutable)]
+    if not options.push or options.no_moving_tag:
+        return [str(immutable)]
+    move_tag(moving, immutable, published, job.progress)
+    return [str(immutable), str(moving)]
 
 
 def build_one(target: Target, arch: str, options: Options, progress: Progress) -> Outcome:
@@ -120,6 +124,10 @@ def build_one(target: Target, arch: str, options: Options, progress: Progress) -
         if published := _already_published(job):
             outcome.status, outcome.tags = SKIPPED, published
         else:
+            if options.push and options.registry:
+                from rocmimg.registry.publishing import warn_of_large_base
+
+                warn_of_large_base(Reference.parse(job.base_name), options.registry.partition("/")[0], progress)
             job.warn_of_findings()
             outcome.log = job.log
             built = job.build()
@@ -127,7 +135,9 @@ def build_one(target: Target, arch: str, options: Options, progress: Progress) -
             if options.push:
                 from rocmimg.registry.publishing import push
 
-                outcome.tags = push(job.engine, built.id, options.registry, progress, options.remote_tags)
+                outcome.tags = push(
+                    job.engine, built.id, options.registry, progress, options.remote_tags, not options.no_moving_tag
+                )
             outcome.status = PUSHED if options.push else BUILT
     except Exception as error:  # whatever it is, the other images still get their turn
         outcome.error = as_reportable(error)

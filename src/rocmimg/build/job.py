@@ -258,7 +258,9 @@ class Job:
 
     def tags(self) -> list[str]:
         registry, name = self.options.registry, self.recipe.name
-        published = published_names(registry, name, self.arch, self._inputs) if registry else ()
+        published = list(published_names(registry, name, self.arch, self._inputs)) if registry else []
+        if self.options.no_moving_tag:
+            del published[1:]
         return [*(self.options.tags or [local_name(name, self.arch)]), *map(str, published)]
 
     def build(self) -> Built:

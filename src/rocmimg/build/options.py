@@ -32,6 +32,8 @@ class Options:
     push: bool = False
     #: Leave out an image whose inputs the registry already has. Pushing implies it.
     skip_published: bool = False
+    #: Publish only the immutable tag, for a registry in which no tag may move.
+    no_moving_tag: bool = False
 
     @property
     def remote_tags(self) -> list[str]:
@@ -57,6 +59,7 @@ class Options:
             "upgrade": self.upgrade,
             "no-exclude-newer": self.no_exclude_newer,
             "push": self.push,
+            "no-moving-tag": self.no_moving_tag,
         }
         flags = [f"--{name}={value}" for name, value in valued.items() if value]
         return [

@@ -43,7 +43,11 @@ host_arch = click.option(
 )
 everything = click.option("--all", "everything", is_flag=True, help="Every built-in stack.")
 registry = click.option("--registry", metavar="HOST/PREFIX", help="By default, ROCMIMG_REGISTRY or the config file's.")
-push = click.option("--push", is_flag=True, help="Publish what is built. What is already published is skipped.")
+no_moving_tag = click.option("--no-moving-tag", is_flag=True, help="Publish only the immutable tag.")
+push = together(
+    click.option("--push", is_flag=True, help="Publish what is built. What is already published is skipped."),
+    no_moving_tag,
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 engine = click.option(
     "--engine",

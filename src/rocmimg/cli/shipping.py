@@ -12,8 +12,17 @@ from rocmimg.cli.terminal import TerminalProgress, say, show_json, show_table, s
 
 
 @click.command()
-@flags.together(flags.target, flags.host_arch, flags.registry, flags.engine, flags.verbose, flags.as_json)
-def push(target: str, arch: str | None, registry: str | None, engine: str | None, verbose: bool, as_json: bool) -> None:
+@flags.together(flags.target, flags.host_arch, flags.registry, flags.no_moving_tag)
+@flags.together(flags.engine, flags.verbose, flags.as_json)
+def push(
+    target: str,
+    arch: str | None,
+    registry: str | None,
+    no_moving_tag: bool,
+    engine: str | None,
+    verbose: bool,
+    as_json: bool,
+) -> None:
     """Publish a checked image. TARGET may also be an image's name."""
     from rocmimg.config import find_registry, require_registry
     from rocmimg.engine import find_engine
@@ -27,7 +36,8 @@ def push(target: str, arch: str | None, registry: str | None, engine: str | None
     name = local_name(stack, images.require_arch(images.wanted_arch(arch, Host()))) if stack else target
     destination = find_registry(registry) if names_a_registry(name) else require_registry(registry)
     with TerminalProgress(verbose) as progress:
-        pushed = publishing.push(find_engine(engine), name, destination, progress, [] if destination else [name])
+        own_tags = [] if destination else [name]
+        pushed = publishing.push(find_engine(engine), name, destination, progress, own_tags, not no_moving_tag)
     if as_json:
         show_json({"tags": pushed})
     else:

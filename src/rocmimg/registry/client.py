@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 from dataclasses import dataclass, replace
@@ -16,8 +17,13 @@ INDEXES = ("application/vnd.oci.image.index.v1+json", "application/vnd.docker.di
 MANIFESTS = ("application/vnd.oci.image.manifest.v1+json", "application/vnd.docker.distribution.manifest.v2+json")
 # Without all four, some registries report an existing image as unknown.
 _ACCEPT = {"Accept": ", ".join((*INDEXES, *MANIFESTS))}
+CONFIGS = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
 PLATFORM = ("linux", "amd64")
 MOST_PAGES = 1000
+
+
+class NotAnImageError(ServiceError):
+    """A tag holds something else: a build cache, a chart, or an image for another platform."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +45,8 @@ class RemoteImage:
 
 
 class Client:
-    def __init__(self, registry: str, progress: Progress | None = None) -> None:
-        self.transport = Transport(registry)
+    def __init__(self, registry: str, progress: Progress | None = None, pushing: bool = False) -> None:
+        self.transport = Transport(registry, pushing)
         self.progress = Unrepeated(progress or Progress())
 
     def _announce(self, reference: Reference) -> None:
@@ -80,6 +86,8 @@ class Client:
             return None
         digest, fields = self._parsed(response.content, reference.digest, response.headers.get("Docker-Content-Digest"))
         media_type = response.headers.get("Content-Type", "").partition(";")[0].strip()
+        if media_type.startswith("application/vnd.") and media_type not in (*INDEXES, *MANIFESTS):
+            raise NotAnImageError(f"{reference} is not an image that we can read, but {media_type}", "Check the name.")
         if media_type not in (*INDEXES, *MANIFESTS) or fields.get("mediaType", media_type) != media_type:
             raise self._garbled(f"{fields.get('mediaType', 'a body')} as {media_type}")
         return Manifest(digest, media_type, response.content, fields)
@@ -95,9 +103,11 @@ class Client:
                     for e in reversed(top.fields["manifests"])
                 }
                 if PLATFORM not in platforms:
-                    raise ServiceError(f"{reference} has no image for {'/'.join(PLATFORM)}", "Check the name.")
+                    raise NotAnImageError(f"{reference} has no image for {'/'.join(PLATFORM)}", "Check the name.")
                 manifest = self.manifest(reference.at(platforms[PLATFORM]))
             fields = manifest.fields if manifest else {}
+            if (kind := fields["config"].get("mediaType", CONFIGS[0])) not in CONFIGS:
+                raise NotAnImageError(f"{reference} is not an image, but {kind}", "Check the name.")
             blob = self.transport.request("GET", f"/v2/{reference.repository}/blobs/{fields['config']['digest']}")
             _, config = self._parsed(blob.content if blob else b"", fields["config"]["digest"])
             labels = (config.get("config") or {}).get("Labels") or {}
@@ -119,6 +129,13 @@ class Client:
             found.update(self._parsed(response.content)[1].get("tags") or [])
             path = response.links.get("next", {}).get("url")
         raise self._garbled(f"more than {MOST_PAGES} pages of tags")
+
+    def require_push_access(self, reference: Reference) -> None:
+        """Raise AccessError unless the registry lets us begin an upload. Nothing is uploaded."""
+        begun = self.transport.request("POST", f"/v2/{reference.repository}/blobs/uploads/")
+        if begun is not None and "Location" in begun.headers:
+            with contextlib.suppress(ServiceError):  # not every registry can cancel one; then it expires
+                self.transport.request("DELETE", begun.headers["Location"])
 
     def point(self, tag: Reference, digest: str) -> None:
         """Move a tag to an image that the same repository already has."""

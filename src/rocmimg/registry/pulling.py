@@ -13,7 +13,7 @@ from rocmimg.engine import Engine
 from rocmimg.errors import InputError, ServiceError
 from rocmimg.progress import Progress
 from rocmimg.reference import Reference
-from rocmimg.registry.client import Client, RemoteImage
+from rocmimg.registry.client import Client, NotAnImageError, RemoteImage
 
 # ROCm images unpack to between 2.5 and 4 times their download.
 LEAST_GROWTH, MOST_GROWTH = 2.5, 4
@@ -76,8 +76,16 @@ def pull_published(engine: Engine, reference: Reference, progress: Progress) -> 
 def list_published(repository: Reference, progress: Progress) -> list[dict[str, Any]]:
     client = Client(repository.registry, progress)
     tags = client.tags(repository)
+
+    def image_at(tag: str) -> RemoteImage | None:
+        try:
+            return client.image(replace(repository, tag=tag))
+        except NotAnImageError as error:
+            progress.warn(f"{error}, so it is not listed")
+            return None
+
     with ThreadPoolExecutor(4) as pool:
-        images = list(pool.map(lambda tag: client.image(replace(repository, tag=tag)), tags))
+        images = list(pool.map(image_at, tags))
     return [
         {
             "tag": tag,

@@ -17,11 +17,16 @@ from rocmimg.downloads import http_session, timeouts
 from rocmimg.errors import ServiceError, SilenceError
 from rocmimg.network import HostSettings
 from rocmimg.reference import DOCKER_HUB
+from rocmimg.registry.certificates import Certificates, certificates_for
 from rocmimg.registry.credentials import Credentials, stored_credentials
 
 
 class RateLimitError(ServiceError):
     pass
+
+
+class AccessError(ServiceError):
+    """A 401 or a 403. Several registries also give these for what does not exist yet."""
 
 
 def _as_it_is(request: requests.PreparedRequest) -> requests.PreparedRequest:
@@ -30,8 +35,12 @@ def _as_it_is(request: requests.PreparedRequest) -> requests.PreparedRequest:
 
 
 class Transport:
-    def __init__(self, registry: str) -> None:
-        self.registry, self.session = registry, http_session(HostSettings.discover())
+    def __init__(self, registry: str, pushing: bool = False) -> None:
+        """With `pushing`, tokens are asked for the right to push too, as the engine's would be."""
+        self.registry = registry
+        self.pushing = pushing
+        self.settings = HostSettings.discover()
+        self.session = http_session(self.settings)
         host = f"registry-1.{DOCKER_HUB}" if registry == DOCKER_HUB else registry
         self.root = f"{'http' if allows_plain_http(registry) else 'https'}://{host}"
         self._authorization: str | None = None
@@ -45,6 +54,10 @@ class Transport:
     @cached_property
     def credentials(self) -> Credentials | None:
         return stored_credentials(self.registry)
+
+    @cached_property
+    def certificates(self) -> Certificates:
+        return certificates_for(self.registry, self.settings.ca_bundle)
 
     def request(
         self, method: str, path: str, headers: Mapping[str, str] | None = None, data: bytes | None = None
@@ -72,15 +85,20 @@ class Transport:
         return None if response.status_code == 404 else self._checked(response)
 
     def _send(self, method: str, url: str, headers: Mapping[str, str], **options: Any) -> requests.Response:
+        if url.startswith("https:"):  # for each request, or REQUESTS_CA_BUNDLE would take their place
+            options |= {"verify": self.certificates.authorities, "cert": self.certificates.client}
         try:
             return self.session.request(method, url, headers=headers, auth=_as_it_is, timeout=timeouts(), **options)
         except requests.ReadTimeout as error:
             raise SilenceError(urlsplit(url).netloc, silence_limit()) from error
         except requests.RequestException as error:
             reason = re.sub(r"\?[^\s)]*", "", str(error))  # a redirect's query is a signed address
-            raise ServiceError(
-                f"cannot reach {urlsplit(url).netloc}: {reason}", "Check the name, the network and SSL_CERT_FILE."
-            ) from error
+            hint = "Check the name and the network."
+            if isinstance(error, requests.exceptions.SSLError):
+                hint = (
+                    f"Put its CA certificate in certs.d/{self.registry}/ca.crt, under /etc/docker or /etc/containers."
+                )
+            raise ServiceError(f"cannot reach {urlsplit(url).netloc}: {reason}", hint) from error
 
     def _checked(self, response: requests.Response) -> requests.Response:
         if response.ok:
@@ -97,7 +115,7 @@ class Transport:
                 f"the registry is limiting requests; this does not mean that the image is missing ({said})", hint
             )
         if response.status_code in (401, 403):
-            raise ServiceError(
+            raise AccessError(
                 f"access is refused, or there is no such repository ({said})", f"Check the name, and run {login}."
             )
         raise ServiceError(said, "Try again later.")
@@ -118,7 +136,10 @@ class Transport:
         realm = fields["realm"]
         if not realm.startswith("https:") and not allows_plain_http(self.registry):
             raise ServiceError(f"{self.registry} asks for a login at {realm}, without TLS", "Tell its administrator.")
-        query = {"service": fields.get("service"), "scope": fields.get("scope", "").split()}
+        scopes = fields.get("scope", "").split()
+        if self.pushing:
+            scopes = [f"{scope},push" if scope.endswith(":pull") else scope for scope in scopes]
+        query = {"service": fields.get("service"), "scope": scopes}
         if self.credentials and self.credentials.is_identity_token:
             form = {"grant_type": "refresh_token", "refresh_token": self.credentials.password, "client_id": "rocmimg"}
             response = self._send("POST", realm, {}, data=query | form, allow_redirects=False)
