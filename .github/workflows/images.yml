@@ -1,6 +1,8 @@
 # Builds, checks and publishes every stack. Repository variables:
-#   BUILD_RUNNER  the label of a runner with Docker and 150 GB of free disk (required; hosted runners are too small)
-#   REGISTRY      HOST/PREFIX in lower case; with the secrets REGISTRY_USER and REGISTRY_TOKEN unless it is ghcr.io
+#   BUILD_RUNNER  the label of a runner with Docker and 150 GB of free disk (required; hosted runners are too small).
+#                 Each job removes the images that arrived during it and the build cache, so give it a Docker of its own.
+#   REGISTRY      HOST/PREFIX in lower case; with the secrets REGISTRY_USER and REGISTRY_TOKEN unless it is ghcr.io.
+#                 ghcr.io takes 10 GB a layer and 10 minutes an upload, which is too little for some ROCm bases.
 #   AMD_RUNNER    the label of a runner with AMD GPUs (optional), and AMD_ARCH, their arch
 name: images
 
@@ -54,8 +56,18 @@ jobs:
         with:
           user: ${{ secrets.REGISTRY_USER || github.actor }}
           token: ${{ secrets.REGISTRY_TOKEN || github.token }}
+      - run: .github/images-since.sh note "$RUNNER_TEMP/images"
       # rocmimg takes its compile jobs from the runner's CPU quota.
-      - run: rocmimg build "$TARGET" --arch "$ARCH" --push --summary "$GITHUB_STEP_SUMMARY"
+      - run: rocmimg build "$TARGET" --arch "$ARCH" --push --summary "$GITHUB_STEP_SUMMARY" --json > built.json
+      - uses: actions/upload-artifact@v4
+        with:
+          name: built-${{ matrix.name }}-${{ matrix.arch }}
+          path: built.json
+          overwrite: true
+      - if: always()
+        run: |
+          .github/images-since.sh remove "$RUNNER_TEMP/images"
+          docker builder prune --all --force
 
   gpu:
     needs: [matrix, build]
@@ -69,8 +81,6 @@ jobs:
       fail-fast: false
       max-parallel: 1
       matrix: ${{ fromJSON(needs.matrix.outputs.gpu) }}
-    env:
-      IMAGE: ${{ vars.REGISTRY }}/${{ matrix.name }}:${{ matrix.arch }}
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
@@ -83,9 +93,18 @@ jobs:
           if [ -f /etc/podinfo/gha-gpu-isolation-settings ]; then
             grep _VISIBLE_DEVICES= /etc/podinfo/gha-gpu-isolation-settings >> "$GITHUB_ENV"
           fi
+      # A build that failed left no artifact, so this job fails rather than test an older image.
+      - uses: actions/download-artifact@v4
+        with:
+          name: built-${{ matrix.name }}-${{ matrix.arch }}
+      - name: Take the immutable tag that this run published
+        run: python -c 'import json; print("IMAGE=" + json.load(open("built.json"))["images"][0]["tags"][0])' >> "$GITHUB_ENV"
+      - run: .github/images-since.sh note "$RUNNER_TEMP/images"
       - run: rocmimg pull "$IMAGE"
       - run: rocmimg verify "$IMAGE" --gpu --summary "$GITHUB_STEP_SUMMARY"
       - if: matrix.smoke
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
         run: rocmimg run "$IMAGE" --smoke
+      - if: always()
+        run: .github/images-since.sh remove "$RUNNER_TEMP/images"

@@ -2,10 +2,13 @@
 
 import json
 import os
+from pathlib import Path
 
 from tests.support.containers import new_tag
 from tests.support.engines import TINY_FLAGS, EngineUser
 from tests.support.packages import project_files, write_files
+
+SCRIPT = Path(__file__).parents[2] / ".github/images-since.sh"
 
 
 def test_lock_on_a_local_base_holds_in_both_docker_stores_and_podman(tmp_path, index):
@@ -45,3 +48,32 @@ def test_podman_under_selinux_gets_a_labelled_context_and_the_project_is_left_al
         assert [path.name for path in context.rglob("*") if not labelled(path)] == ["Dockerfile"]
         assert b":container_file_t:" in os.getxattr(context / "installer/uv", "security.selinux")
     assert not any(map(labelled, [project, *project.rglob("*"), disk, disk / "data"]))
+
+
+def test_workflow_removes_only_the_images_that_a_job_brought(tmp_path):
+    """Other tests use the engine meanwhile, so the script's `docker` is one that lists only this test's images."""
+    docker, mark = EngineUser("docker-containerd", tmp_path), f"job={os.urandom(4).hex()}"
+    real = docker.execute("sh", "-c", "command -v docker").out.strip()
+    narrowed = f'#!/bin/sh\n[ "$2" = ls ] && set -- "$@" --filter=label={mark}\nexec {real} "$@"\n'
+    (write_files(tmp_path, {"bin/docker": narrowed}) / "bin/docker").chmod(0o755)
+
+    def script(action):
+        docker.execute(SCRIPT, action, "noted", PATH=f"{tmp_path}/bin:{os.environ['PATH']}")
+
+    def make(*tags):
+        write_files(tmp_path, {"context/Dockerfile": f"FROM scratch\nLABEL {mark} own={os.urandom(4).hex()}"})
+        docker.call("build", *(f"--tag={tag}" for tag in tags), "context")
+
+    def present():
+        return docker.call(
+            "image", "ls", "--all", f"--filter=label={mark}", "--format={{.Repository}}:{{.Tag}}"
+        ).split()
+
+    make(earlier := new_tag())
+    script("remove")  # the job failed before it noted anything
+    script("note")
+    make(new_tag(), new_tag())
+    make()
+    assert len(present()) == 4
+    script("remove")
+    assert present() == [earlier]
