@@ -65,6 +65,7 @@ class Policy:
             "triton_names": self.triton_names,
             "protected_names": [name for family in self.protected["family"] for name in family["names"]],
             "unprotected_paths": self.protected["unprotected-paths"],
+            "stray_modules": self.protected["stray-modules"],
             "kernel_libraries": self.protected["kernel-libraries"],
             "cuda_libraries": self.cuda["cuda-libraries"],
             "rocm_libraries": self.cuda["rocm-libraries"],

@@ -10,7 +10,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from ..cpus import usable_cpus
-from ..dists import installed
+from ..dists import Dist, installed
 from .catalogue import HIP_RUNTIME
 from .model import FAILED, NOT_CHECKED, PASSED, WARNING, Expected, Result, some
 from .process import Outcome, run_python
@@ -95,11 +95,22 @@ def nothing_shadowed(expected: Expected) -> Result:
         del sys.path[0]
         if seen is None:
             problems.append(f"`import {name}` gives the empty namespace package {here}/{name}, not {real}")
-        elif seen != real and any(real in dist.files() for dist in protected):
+        elif seen != real and any(_provides(dist, name, real, expected) for dist in protected):
             problems.append(f"`import {name}` gives {seen}, not the protected {real}")
     if problems:
         return Result(FAILED, f"{some(problems, separator='; ')}. Rename it, or start in another working directory.")
     return Result(PASSED, f"nothing in {here} hides an installed package")
+
+
+def _provides(dist: Dist, module: str, origin: str, expected: Expected) -> bool:
+    """Whether a top-level module is one that the distribution means to provide.
+
+    A checkout also holds its tests, examples and setup.py, which a project may hide with its own of the same name.
+    """
+    if origin not in dist.files() or module in expected.rules.get("stray_modules", ()):
+        return False
+    declared = (dist.source.read_text("top_level.txt") or "").split()
+    return not (dist.checkout and declared) or module in declared
 
 
 def _origin(name: str) -> str | None:
