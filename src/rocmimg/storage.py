@@ -60,7 +60,7 @@ def make_folder(path: Path) -> None:
         path.chmod(0o755)
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """Whether this is a device or a pipe, such as /dev/stdout, which must be written to rather than replaced."""
     names_a_descriptor = path.parent in (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
     return path.exists() and (names_a_descriptor or path.is_char_device() or path.is_fifo())
@@ -80,12 +80,12 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with path.open("ab") if _is_stream(path) else replacing(path) as file:
+    with path.open("ab") if is_stream(path) else replacing(path) as file:
         file.write(text.encode())
 
 
 def append_text(path: Path, text: str) -> None:
-    if path.is_symlink() and not _is_stream(path):
+    if path.is_symlink() and not is_stream(path):
         raise InputError(f"{path} is a link, and nothing is written through a link", "Name the file itself.")
     with path.open("a", encoding="utf-8") as file:
         file.write(text)

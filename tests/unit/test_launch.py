@@ -229,3 +229,11 @@ def test_matrix_formats(cli):
     assert [step["command"] for step in steps] == [
         f"rocmimg build --arch={arch} '--source=$$x y' --push -- trl" for arch in ("gfx942", "gfx950")
     ]
+
+
+def test_export_does_not_replace_a_pipe(tmp_path, monkeypatch):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    with pytest.raises(InputError, match="a device or a pipe"):
+        export.write_sif(IdleEngine(), Image("id", [], [], {}, {}, ""), Launch.from_labels({}), pipe, [])
+    assert pipe.is_fifo()

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rocmimg import process
+from rocmimg import process, storage
 from rocmimg.engine import Engine, Image
 from rocmimg.errors import BuildError, InputError, ServiceError
 from rocmimg.launch.images import Launch
@@ -24,6 +24,8 @@ KUBERNETES_SECRET = "rocmimg"
 @contextlib.contextmanager
 def _converting(output: Path, magic: bytes, offset: int) -> Iterator[Path]:
     """Gives a path to write. It becomes `output` only if it then holds the right kind of file."""
+    if storage.is_stream(output):
+        raise InputError(f"{output} is a device or a pipe, which an image would take the place of", "Name a file.")
     with tempfile.TemporaryDirectory(prefix=".rocmimg-", dir=output.absolute().parent) as folder:
         partial = Path(folder, "image")
         yield partial
