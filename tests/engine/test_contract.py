@@ -184,7 +184,7 @@ def test_pull_from_a_registry_that_hangs_is_given_up(user):
 
 def test_doctor_knows_the_store_and_the_folder_that_fills(user, shop):
     checks = user.rocmimg("doctor", "--json").checks
-    assert checks["store"]["detail"].startswith("containerd") == (user.name == "docker-containerd")
+    assert checks["store"]["detail"].startswith("containerd") == ("io.containerd.snapshotter" in user.call("info"))
     assert ("your own limits" in checks["rootless"]["detail"]) == (user.name == "podman4-rootless")
     folder = checks["disk"]["detail"].partition(" free in ")[2]
     assert execute(*SUDO, "find", folder, "-name", "libtorch_hip.so", "-print", "-quit").out

@@ -90,7 +90,7 @@ def rootless_podman4():
 
     The user exists only in a private mount namespace, so the machine's accounts and permissions stay as they are.
     """
-    apt_install("uidmap", "runc")
+    apt_install("uidmap")  # runc came with Docker
     prefix, scratch = conda_tool("podman=4.8.1"), HOME / "rootless"
     subprocess.run([*SUDO, "rm", "-rf", scratch], check=True)
     home = scratch / "home"

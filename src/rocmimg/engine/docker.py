@@ -108,8 +108,8 @@ class Docker(Engine):
 
     def read_facts(self) -> EngineFacts:
         info = json.loads(self.call("info", "--format={{json .}}"))
-        endpoint = self.call("context", "inspect", "--format={{.Endpoints.docker.Host}}").strip()
-        return facts_from(info, os.environ.get("DOCKER_HOST") or endpoint)
+        endpoint = os.environ.get("DOCKER_HOST") or self.call("context", "inspect", "-f", "{{.Endpoints.docker.Host}}")
+        return facts_from(info, endpoint)
 
 
 def facts_from(info: Mapping[str, Any], endpoint: str) -> EngineFacts:
