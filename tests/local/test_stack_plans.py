@@ -71,6 +71,8 @@ def substituted(stack, arch, manifests, folder):
         write_files(source, {patch.in_source: patch_adding(f"patched-{number}", "yes\n")})
     if stack == "skyrl":  # this manifest is a month newer than the recipe's commit
         changes |= {"add": [ROUTER], "exclude-newer": datetime.date(2026, 8, 22)}
+    if stack == "astraflow":  # and so is this one, whose networkx needs Python 3.11
+        changes |= {"add": ["networkx==3.3"], "exclude-newer": datetime.date(2026, 7, 14)}
     if stack == "verl":  # its requirements are in a setup.py that only the sdist has
         changes["source"] = {"pypi": "verl==0.9.0"}
     return load_target(str(extending(folder, stack, **changes))).for_arch(arch)
