@@ -12,14 +12,14 @@ demo: $(VENV)/ready
 
 test: lint
 	$(PYTHON) -m compileall -q src
-	$(WITH_ENGINE) --everything -- $(PYTHON) -m pytest -n 3 --maxschedchunk=1 --durations=10 $(PYTEST_ARGS)
+	GIT_ALLOW_PROTOCOL=file $(WITH_ENGINE) --everything -- $(PYTHON) -m pytest -n 3 --dist=loadgroup --durations=10 $(PYTEST_ARGS)
 
 test-unit: $(VENV)/ready
 	$(PYTHON) -m pytest tests/unit -q -n 2
 
-# Plans every built-in stack, and builds those whose real source is on the index.
+# Plans every built-in stack, and builds each from its own repository. This alone contacts git hosts.
 stacks: $(VENV)/ready
-	$(WITH_ENGINE) --everything -- $(PYTHON) -m pytest tests/local/test_stack_plans.py tests/engine/test_stacks.py -m ""
+	$(WITH_ENGINE) --tidy -- $(PYTHON) -m pytest tests/local/test_stack_plans.py tests/stacks --durations=10 $(PYTEST_ARGS)
 
 # make images STACKS="trl skyrl" ARCHS="gfx942 gfx950" REGISTRY=host/prefix PUSH=1 JOBS=2 FLAGS="--locked"
 ROCMIMG ?= $(VENV)/bin/rocmimg

@@ -1,10 +1,8 @@
-"""Real stacks from the index's sources, on stand-ins. docs/stacks.md lists what is substituted."""
-
-import pytest
+"""SkyRL from the index's sdist, which needs no git host. tests/stacks builds every recipe from its own source."""
 
 from tests.standin.images import tag
 from tests.support.containers import STACK_CHECKS, inspect, new_tag, python, rocmimg, shell
-from tests.support.stacks import extending, skyrl_from_its_sdist
+from tests.support.stacks import skyrl_from_its_sdist
 
 # Starts the server as upstream's launcher does, and has it work out and run the command for its engine.
 TINKER_LAUNCH = """
@@ -33,27 +31,3 @@ def test_skyrl(tmp_path):
     assert not inspect(image)["Config"]["Entrypoint"]
     assert python(image, "import skyrl_gym; print(skyrl_gym.__file__)").startswith("/workspace/skyrl/skyrl-gym/")
     assert shell(image, TINKER_LAUNCH).splitlines()[-1] == "7.2.53211"
-
-
-@pytest.mark.stacks
-def test_trl(trl):
-    assert [check["status"] for check in trl["checks"] if check["id"] == "imports"] == ["passed"]
-
-
-@pytest.mark.stacks
-def test_verl(tmp_path):
-    from_vllm = ["cachetools", "fastapi", "uvicorn"]  # verl imports them, and counts on a real vLLM to bring them
-    checks, _ = build(extending(tmp_path, "verl", source={"pypi": "verl==0.9.0"}, add=from_vllm), "vllm")
-    assert "RayPPOTrainer" in checks["imports"]["detail"]
-
-
-@pytest.mark.stacks
-def test_openrlhf(tmp_path):
-    # The stand-in's vLLM is empty and its flash-attn has no Python layer, so both give way.
-    changes = {
-        "flash-attn": "triton",
-        "reset": ["imports"],
-        "imports": ["openrlhf.models", "openrlhf.trainer.ppo_utils"],
-    }
-    checks, _ = build(extending(tmp_path, "openrlhf", source={"pypi": "openrlhf==0.11.0"}, **changes), "pytorch")
-    assert checks["imports"]["status"] == "passed"

@@ -31,8 +31,9 @@ def tidying(launcher, engine):
 
     before = tags()
     yield
-    say(f"Removing the tests' images from {launcher.name}")
+    say(f"Removing the tests' images from {engine}")
     made = [tag for tag in tags() - before if tag.startswith(("localhost/rocmimg", "127.0.0.1:")) and "<" not in tag]
+    made = [tag for tag in made if not tag.startswith(images.tag(""))]  # stand-ins stay for the next run
     if made:
         output("rmi", *made)
     if str(HOME) in output("info"):
@@ -72,6 +73,7 @@ def main():
     parser.add_argument("--standin", action="append", default=[], choices=images.NAMES)
     parser.add_argument("--everything", action="store_true", help="every engine, and the stand-ins of `make test`")
     parser.add_argument("--store", choices=["containerd"], help="use a private, current Docker with this image store")
+    parser.add_argument("--tidy", action="store_true", help="remove the command's images afterwards")
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
     HOME.mkdir(parents=True, exist_ok=True)
@@ -91,6 +93,8 @@ def main():
             images.ensure(name, engine)
         if options.everything:
             provide_for_tests(stack, containerd)
+        elif options.tidy:
+            stack.enter_context(tidying("env", engine))
         return subprocess.run(options.command).returncode
 
 

@@ -1,0 +1,134 @@
+"""Each built-in recipe from its own git address and commit, on a stand-in with its serving engine's real Python."""
+
+import shlex
+from types import SimpleNamespace
+
+import pytest
+
+from rocmimg.recipe.load import load_target
+from tests.stacks.substitutes import HOLLOW, substituted, with_hip_headers
+from tests.standin import images, serving
+from tests.support.containers import docker, execute, inspect, new_tag, python, rocmimg, shell
+from tests.support.packages import write_files
+from tests.support.system import HOME
+
+
+def stand_in_for(recipe):
+    """The stand-in of the same release, such as vllm-0.23.0 for vllm/vllm-openai-rocm:v0.23.0."""
+    for name in serving.RELEASES:
+        engine, _, version = name.partition("-")
+        if engine in recipe.base and f":v{version}" in recipe.base:
+            return with_hip_headers(serving.ensure(name)) if recipe.components else serving.ensure(name)
+    assert recipe.base.startswith("rocm/pytorch:"), f"there is no stand-in for {recipe.base}"
+    images.ensure("pytorch")
+    return images.tag("pytorch")
+
+
+@pytest.fixture(scope="class")
+def built(request, tmp_path_factory):
+    """The image of the class's stack, for the first arch of its recipe. Each is removed before the next is built."""
+    stack, tag = request.cls.stack, new_tag()
+    arch = load_target(stack).archs[0]
+    recipe = load_target(stack).for_arch(arch)
+    target, replaced, unreachable = substituted(recipe, tmp_path_factory.mktemp(stack))
+    if unreachable:
+        pytest.skip(f"cannot reach {', '.join(unreachable)}")
+    print(f"{stack}: substituted {', '.join(replaced) or 'nothing'}")
+    flags = [f"--arch={arch}", f"--base={stand_in_for(recipe)}", "--network=host", "--json"]
+    checks = rocmimg("build", target, *flags, "-t", tag).checks
+    yield SimpleNamespace(tag=tag, checks=checks, recipe=recipe)
+    docker("rmi", tag)
+    if str(HOME) in docker("info"):  # the private engine, whose cache nobody else wants
+        docker("builder", "prune", "--force")
+
+
+def origin_of(module, image, *flags, first=""):
+    return python(image, f"{first}\nimport {module} as it; print(it.__file__)", *flags).splitlines()[-1]
+
+
+def run_smoke(image, *flags):
+    """`run --smoke`, with no GPU and no network."""
+    printed = rocmimg("run", image, "--smoke", "--print", "--gpus=none", "--network=none", *flags).out
+    # AstraFlow's launcher clears /dev/shm, which must not be this machine's.
+    command = [word.replace("--ipc=host", "--shm-size=1g") for word in shlex.split(printed)]
+    return execute(*command, status=None, input="", timeout=900)
+
+
+class Stack:
+    stack = ""
+    #: What must import, beyond the recipe's own `imports`.
+    trainers = ()
+    #: Python that runs first, where those imports need a GPU.
+    first = ""
+
+    def test_builds_from_its_commit_with_every_check(self, built):
+        assert inspect(built.tag)["Config"]["Labels"]["org.opencontainers.image.revision"] == built.recipe.source.rev
+        assert {name for name, check in built.checks.items() if check["status"] == "not-checked"} <= {"gpu-imports"}
+
+    def test_trainers_import(self, built):
+        for module in self.trainers:
+            assert origin_of(module, built.tag, first=self.first).startswith(f"/workspace/{self.stack}/")
+
+
+class StackWithSmoke(Stack):
+    def test_smoke_fails_when_nothing_can_train(self, built):
+        ran = run_smoke(built.tag, "-e", "HF_HUB_OFFLINE=1")
+        assert ran.status not in (0, 125, 126, 127), ran  # the last three would mean that it never started
+        assert "ModuleNotFoundError" not in ran.out + ran.err
+
+
+class TestSkyrl(StackWithSmoke):
+    stack = "skyrl"
+    trainers = ("skyrl.backends.skyrl_train.workers.fsdp.fsdp_worker",)
+
+    def test_vllms_api_server_imports(self, built):
+        assert origin_of("vllm.entrypoints.openai.api_server", built.tag).endswith("/api_server.py")
+
+
+class TestVerl(StackWithSmoke):
+    stack = "verl"
+    trainers = ("verl.workers.engine.fsdp.transformer_impl", "verl.workers.rollout.vllm_rollout.vllm_async_server")
+
+
+class TestVime(StackWithSmoke):
+    stack = "vime"
+    trainers = ("vime.backends.megatron_utils.actor", "train_async")
+
+    def test_launchers_own_path_finds_megatron(self, built):
+        origin = origin_of("megatron.training", built.tag, "--env=PYTHONPATH=/workspace/vime:/root/Megatron-LM/")
+        assert origin == "/root/Megatron-LM/megatron/training/__init__.py"
+
+
+class TestOpenrlhf(Stack):
+    stack = "openrlhf"
+    trainers = ("openrlhf.cli.train_ppo_ray", "openrlhf.trainer.ray.ppo_actor")
+
+
+class TestAstraflow(StackWithSmoke):
+    stack = "astraflow"
+    trainers = ("astraflow.train_worker.trainer.ppo_trainer", "astraflow.train_worker.engine.fsdp_engine")
+
+    @pytest.mark.parametrize(("last_step", "status"), [(1, 1), (2, 0)])
+    def test_smoke_passes_only_on_its_last_step(self, built, tmp_path, last_step, status):
+        torchrun = write_files(tmp_path, {"run": f"#!/bin/sh\necho 'Train step {last_step}/2 done.'\n"}) / "run"
+        torchrun.chmod(0o755)
+        assert run_smoke(built.tag, f"--volume={torchrun}:/opt/venv/bin/torchrun").status == status
+
+    def test_trainer_uses_the_flash_attn_that_was_checked(self, built):
+        code = "from astraflow.train_worker.api.cli_args import TrainEngineConfig as it; print(it.attn_impl)"
+        assert python(built.tag, code).splitlines()[-1] == "flash_attention_2"
+        assert shell(built.tag, "grep -rl kernels-community examples || [ $? = 1 ]") == ""
+
+
+class TestMiles(StackWithSmoke):
+    stack = "miles"
+    trainers = ("miles.backends.megatron_utils.actor", "miles.backends.fsdp_utils.actor", "train")
+    first = f"{HOLLOW}\nshow_sglang_a_gpu()\nadd_what_only_the_miles_fork_has()"
+
+    def test_its_own_tests_come_before_megatrons(self, built):
+        assert origin_of("tests.ci.ci_register", built.tag, "--workdir=/").startswith("/workspace/miles/")
+
+
+class TestTrl(StackWithSmoke):
+    stack = "trl"
+    trainers = ("trl.trainer.grpo_trainer", "trl.trainer.sft_trainer")
