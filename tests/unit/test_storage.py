@@ -2,7 +2,6 @@
 
 import datetime
 import errno
-import hashlib
 import io
 import json
 import os
@@ -186,10 +185,4 @@ def test_newer_formats_are_refused(tmp_path):
 def test_hash_of_a_locks_inputs_is_that_of_format_1():
     stubs = [Metadata("torch", "2.10.0+base", ["sympy"])]
     problem = Problem(["a>=1"], stubs=stubs, leaves=["nixl", "b"], exclude_newer=datetime.date(2026, 7, 22))
-    fields = {
-        "exclude_newer": "2026-07-22",
-        "leaves": ["b"],
-        "roots": ["a>=1"],
-        "stubs": [["torch", "2.10.0+base", ["sympy"]]],
-    }
-    assert inputs_digest(["target"], problem) == hashlib.sha256(json.dumps([["target"], fields]).encode()).hexdigest()
+    assert inputs_digest(["target"], problem) == "721bf5df724ce8bad8779e47f0108e6c38cfcd834fd7282c70699794b0079b36"

@@ -1,0 +1,33 @@
+"""An engine that only knows which images exist, for planning, locking and rendering in milliseconds."""
+
+from dataclasses import replace
+
+from rocmimg.engine import Image
+from rocmimg.reference import Reference
+from tests.support.planning import modelled
+
+
+class FakeEngine:
+    name = "docker"
+
+    def __init__(self, monkeypatch, folder):
+        self.images = {}
+        (folder / "fingerprints").touch()
+        self.inventory = replace(modelled(), fingerprints=folder / "fingerprints")
+        monkeypatch.setattr("rocmimg.build.job.find_engine", lambda _: self)
+        monkeypatch.setattr("rocmimg.build.job.take_inventory", lambda *_: self.inventory)
+
+    def pull(self, name, letter):
+        """Point the name at an image whose digest is that letter throughout, and return the digest."""
+        exact = Reference.parse(name).at(f"sha256:{letter * 64}")
+        self.images[name] = self.images[str(exact)] = Image(letter * 64, [str(exact)], [name], {}, {}, "")
+        return exact.digest
+
+    def inspect(self, name):
+        return self.images.get(name)
+
+    def came_from_registry(self, *_):
+        return True
+
+    def prepare_context(self, *_):
+        return []

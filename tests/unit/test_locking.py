@@ -1,0 +1,157 @@
+"""plan, lock and render from the command line, with real uv and git, on a fake engine."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import tomlkit
+
+from rocmimg.build.job import Job
+from rocmimg.build.options import Options
+from rocmimg.recipe.load import load_target
+from tests.support.fake_engine import FakeEngine
+from tests.support.packages import project_files, write_files
+from tests.support.repositories import commit
+
+BASE = "registry.invalid/base:1"
+
+
+@pytest.fixture
+def engine(monkeypatch, tmp_path):
+    engine = FakeEngine(monkeypatch, tmp_path)
+    engine.pull(BASE, "a")
+    return engine
+
+
+class Project:
+    def __init__(self, folder, cli):
+        self.folder, self.cli, self.lock = folder, cli, folder / "app-gfx942.lock"
+        self.write()
+
+    def write(self, requires=("small", "torch==2.1"), **recipe):
+        files = {"rocmimg.toml": tomlkit.dumps({"base": BASE, **recipe})}
+        write_files(self.folder, project_files("app", requires) | files)
+
+    def run(self, command, *flags, arch="gfx942", status=0):
+        ran = self.cli(command, self.folder, f"--arch={arch}", *flags)
+        assert ran.status == status, ran.err
+        return ran
+
+    def planned(self, *flags):
+        return self.run("plan", "--json", *flags).json
+
+    def immutable_tag(self):
+        job = Job(load_target(str(self.folder)), "gfx942", Options(registry="registry.invalid"))
+        (tag,) = [tag for tag in job.tags() if re.search(r":gfx942-\w+$", tag)]
+        return tag
+
+
+@pytest.fixture
+def project(engine, index, cli, tmp_path):
+    index.wheel("small", "1.0")
+    return Project(tmp_path / "app", cli)
+
+
+def test_plan_prints_each_decision_and_writes_nothing(project):
+    before = sorted(project.folder.rglob("*"))
+    heading, protected, _, _, *rows = project.run("plan").out.splitlines()
+    assert heading == f"app for gfx942 on {BASE}"
+    assert protected == "Protected: torch 2.10.0+rocm7.2, triton-rocm 3.6.0"
+    assert [re.split(r"\s{2,}", row) for row in rows if row.startswith("dropped")] == [
+        ["dropped", "torch==2.1", "WARNING: the base provides 2.10.0+rocm7.2, but the project asks for ==2.1"]
+    ]
+    assert project.planned()["packages"] == {"small": "1.0"}
+    assert sorted(project.folder.rglob("*")) == before
+
+
+def test_lock_holds_its_versions_until_upgrade(project, index):
+    project.run("lock")
+    index.wheel("small", "2.0")
+    assert project.planned()["packages"] == {"small": "1.0"}
+    assert project.planned("--upgrade")["packages"] == {"small": "2.0"}
+    assert project.planned("--locked")["packages"] == {"small": "1.0"}
+    project.run("lock", "--upgrade")
+    assert project.planned("--locked")["packages"] == {"small": "2.0"}
+
+
+def test_without_a_lock_the_last_runs_versions_stay_until_upgrade(project, index):
+    project.run("plan")
+    index.wheel("small", "2.0")
+    again = project.run("plan", "--json")
+    assert again.json["packages"] == {"small": "1.0"}
+    assert "--upgrade looks for newer ones" in again.err
+    assert project.planned("--upgrade")["packages"] == {"small": "2.0"}
+
+
+def test_locked_needs_a_lock_and_excludes_upgrade(project):
+    assert "there is no" in project.run("plan", "--locked", status=3).err
+    assert "contradict" in project.run("plan", "--locked", "--upgrade", status=2).err
+
+
+def test_locks_digest_goes_before_a_tag_that_has_moved(project, engine):
+    project.run("lock")
+    moved = engine.pull(BASE, "b")
+    assert project.planned("--locked")["base"]["digest"] == f"sha256:{'a' * 64}"
+    assert project.planned("--upgrade")["base"]["digest"] == moved
+
+
+def test_locked_refuses_another_base(project, engine):
+    project.run("lock")
+    engine.pull("registry.invalid/other:1", "b")
+    assert "made for another base" in project.run("plan", "--locked", "--base=registry.invalid/other:1", status=3).err
+
+
+def test_locked_refuses_another_arch(project):
+    project.run("lock")
+    ran = project.run("plan", "--locked", f"--lock={project.lock}", arch="gfx950", status=2)
+    assert "the lock is for app on gfx942" in ran.err
+
+
+def test_locked_refuses_a_source_that_it_does_not_pin(project, tmp_path):
+    project.run("lock")
+    commit(tmp_path / "fork", project_files("app", ["small", "torch==2.1"]))
+    ran = project.run("plan", "--locked", f"--source={(tmp_path / 'fork').as_uri()}@main", status=3)
+    assert "it does not pin" in ran.err
+
+
+def test_dependency_on_a_branch_moves_the_immutable_tag(project, tmp_path):
+    commit(tmp_path / "dep", project_files("dep"))
+    project.write([f"dep @ git+{(tmp_path / 'dep').as_uri()}@main"], **{"exclude-newer": "2026-07-22"})
+    first = project.immutable_tag()
+    assert project.immutable_tag() == first
+    commit(tmp_path / "dep", {"dep/new.py": ""})
+    assert project.immutable_tag() != first
+
+
+def test_base_whose_torch_is_not_rocm_is_refused(project, engine):
+    engine.inventory = replace(engine.inventory, hip=None)
+    assert "is not a ROCm build" in project.run("plan", status=3).err
+
+
+def test_render_refuses_a_folder_of_the_users(project, tmp_path):
+    theirs = write_files(tmp_path / "theirs", {"Dockerfile": "FROM mine", "project/notes": "keep"})
+    assert "rocmimg did not write it" in project.run("render", "-o", theirs, status=2).err
+    assert "holds the source" in project.run("render", "-o", project.folder, status=2).err
+    assert (theirs / "Dockerfile").read_text() == "FROM mine"
+    assert (theirs / "project/notes").read_text() == "keep"
+
+
+def test_rendered_image_depends_on_both_checks_and_carries_the_lock(project, tmp_path):
+    project.run("lock")
+    for _ in ("a new folder", "its own"):
+        project.run("render", "-o", tmp_path / "context")
+    last_stage = (tmp_path / "context/Dockerfile").read_text().rpartition("\nFROM ")[2]
+    assert re.findall(r"COPY --from=(\S+)", last_stage) == ["stack-checks", "image-checks"]
+    assert json.loads((tmp_path / "context/state/lock.json").read_text()) == json.loads(project.lock.read_text())
+
+
+def test_render_leaves_a_folder_behind_a_link_as_it_was(project, tmp_path):
+    commit(project.folder, {"data/prompts.jsonl": "uncopied"})
+    disk = (project.folder / "data").rename(tmp_path / "disk")
+    (project.folder / "data").symlink_to(disk)
+    disk.chmod(0o2770)
+    (disk / "prompts.jsonl").chmod(0o664)
+    assert "is now a link" in project.run("render", "-o", tmp_path / "context").err
+    assert (disk / "prompts.jsonl").read_text() == "uncopied"
+    assert disk.stat().st_mode & 0o7777 == 0o2770

@@ -1,0 +1,107 @@
+"""Single lines on which the promises rest, each held by a quick test."""
+
+import hashlib
+import json
+import os
+import re
+
+import pytest
+
+from rocmimg import secrets
+from rocmimg.errors import BuildError, RefusedError, ServiceError
+from rocmimg.inventory import Installed
+from rocmimg.network import HostSettings
+from rocmimg.registry.publishing import MUST_PASS, require_publishable
+from rocmimg.registry.transport import Transport
+from rocmimg.report import CheckResult, Report
+from tests.support.packages import project_files, write_files
+from tests.support.planning import modelled
+
+
+def test_project_may_not_replace_the_bases_serving_engine(plan):
+    base = modelled(Installed("vllm", "0.23.0+rocm723", rocm=True))
+    with pytest.raises(RefusedError, match="would replace the base's vllm"):
+        plan(base=base, files=project_files("vllm"))
+
+
+def test_cuda_only_package_may_not_come_in_through_a_build_requirement(plan, index):
+    index.wheel("builder", "1.0", ["nvidia-cublas-cu12"])
+    index.wheel("nvidia-cublas-cu12", "12.0")
+    with pytest.raises(RefusedError, match="build requirements of app -> nvidia-cublas-cu12"):
+        plan(files=project_files("app", build_requires=["builder"]))
+
+
+def test_release_without_a_hash_is_not_locked(plan, index, monkeypatch):
+    index.wheel("small", "1.0")
+    real_answer = index.answer
+
+    def with_md5_only(path, authorization):
+        status, kind, body = real_answer(path, authorization)
+        if path.startswith("/simple/small"):
+            page = json.loads(body)
+            page["files"][0]["hashes"] = {"md5": hashlib.md5(index.files[page["files"][0]["filename"]][1]).hexdigest()}
+            body = json.dumps(page).encode()
+        return status, kind, body
+
+    monkeypatch.setattr(index, "answer", with_md5_only)
+    with pytest.raises(RefusedError, match=re.escape("no SHA-256 for small 1.0")):
+        plan("small")
+
+
+def test_rocm_code_protects_a_package_of_any_name():
+    inventory = modelled(Installed("own-kernels", "1.0", rocm=True), Installed("plain", "1.0"))
+    assert set(inventory.protected()) == {"torch", "triton-rocm", "own-kernels"}
+
+
+def test_constraints_deny_cuda_packages_and_pin_tritons_other_name(plan):
+    lines = [line.split()[0] for line in plan().constraints.splitlines() if line]
+    assert {"nvidia-cublas-cu12==0+cuda.build.blocked", "vllm==0+cuda.build.blocked"} <= set(lines)
+    assert {"triton-rocm==3.6.0", "triton==3.6.0+rocm"} <= set(lines)
+
+
+@pytest.mark.parametrize("unproven", MUST_PASS)
+def test_image_whose_key_check_did_not_run_is_not_pushed(unproven):
+    results = {name: CheckResult(name, "passed", "") for name in MUST_PASS}
+    require_publishable(Report(list(results.values())))
+    results[unproven] = CheckResult(unproven, "not-checked", "")
+    with pytest.raises(BuildError, match=f"has not passed {unproven}"):
+        require_publishable(Report(list(results.values())))
+
+
+def test_login_is_never_sent_over_plain_http(monkeypatch):
+    transport = Transport("registry.invalid")
+    monkeypatch.setattr(transport, "credentials", None)
+    monkeypatch.setattr(transport, "_send", lambda *_, **__: pytest.fail("a request was sent"))
+    with pytest.raises(ServiceError, match="without TLS"):
+        transport._answer('Bearer realm="http://registry.invalid/token"')
+
+
+def test_password_from_the_settings_is_hidden_wherever_it_turns_up(monkeypatch):
+    password = os.urandom(6).hex()
+    monkeypatch.setenv("UV_INDEX_PRIVATE_PASSWORD", password)
+    HostSettings.discover()
+    assert secrets.redact(f"401 for {password}!") == "401 for ***!"
+
+
+@pytest.fixture
+def settings_files(tmp_path, monkeypatch):
+    for name in (
+        "UV_DEFAULT_INDEX",
+        "UV_INDEX_URL",
+        "UV_INDEX",
+        "UV_EXTRA_INDEX_URL",
+        "PIP_INDEX_URL",
+        "PIP_EXTRA_INDEX_URL",
+    ):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
+    monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
+    return write_files(tmp_path, {"pip.conf": "[install]\nindex-url = https://pip.invalid/simple\n"})
+
+
+def test_index_comes_from_a_variable_then_uvs_file_then_pips(settings_files, monkeypatch):
+    assert HostSettings.discover().default_index == "https://pip.invalid/simple"
+    write_files(settings_files, {"uv.toml": '[[index]]\nurl = "https://uv.invalid/simple"\ndefault = true\n'})
+    assert HostSettings.discover().default_index == "https://uv.invalid/simple"
+    monkeypatch.setenv("PIP_INDEX_URL", "https://variable.invalid/simple")
+    assert HostSettings.discover().default_index == "https://variable.invalid/simple"
