@@ -5,9 +5,9 @@ import sys
 import time
 from pathlib import Path
 
-from rocmimg.environments import LocalEnvironment
-from rocmimg.inventory import take_inventory
+from rocmimg.inspection.inventory import take_inventory
 from rocmimg.progress import Progress
+from rocmimg.system.probe_runner import LocalEnvironment
 from tests.support.binaries import bundle, elf
 from tests.support.packages import metadata, write_files
 

@@ -10,7 +10,7 @@ from uv import find_uv_bin
 
 from rocmimg.build.job import Job
 from rocmimg.build.options import Options
-from rocmimg.plan.rules import shown
+from rocmimg.project.rules import shown
 from rocmimg.recipe.load import load_target
 from tests.standin.images import tag
 from tests.support.packages import write_files

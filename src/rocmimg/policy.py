@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rocmimg.errors import InputError, nearest
-from rocmimg.resources import CONSTRAINTS
-from rocmimg.textfiles import read_toml
+from rocmimg.system.resources import CONSTRAINTS
+from rocmimg.system.textfiles import read_toml
 
 
 @dataclass(frozen=True)

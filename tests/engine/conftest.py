@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import tomlkit
 
-from rocmimg import storage
+from rocmimg.system import storage
 from tests.standin import images
 from tests.support.containers import TRL_FLAGS, Builder, rocmimg
 from tests.support.engines import ENGINES, EngineUser

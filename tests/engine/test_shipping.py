@@ -12,7 +12,7 @@ import yaml
 
 from rocmimg.engine import find_engine
 from rocmimg.errors import InputError
-from rocmimg.report import read_image_report
+from rocmimg.inspection.reports import read_image_report
 from tests.standin.images import tag
 from tests.support.containers import STACK_CHECKS, derive, docker, execute, inspect, only, rocmimg, shell, tags
 from tests.support.hosts import gpu_host

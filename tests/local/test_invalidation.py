@@ -6,17 +6,18 @@ from dataclasses import replace
 
 import pytest
 
-from rocmimg import environments, policy
+from rocmimg import policy
 from rocmimg.build import identity
-from rocmimg.build import render as rendering
-from rocmimg.build.base import Base
-from rocmimg.build.context import digest_of
-from rocmimg.engine import Image
-from rocmimg.network import HostSettings
+from rocmimg.image.base import Base
+from rocmimg.image.model import Image
 from rocmimg.plan.uv import Uv
 from rocmimg.progress import Progress
-from rocmimg.recipe.sources import Fetcher
-from rocmimg.resources import CONSTRAINTS, PROBE, TEMPLATES
+from rocmimg.render import dockerfile as rendering
+from rocmimg.render.context import digest_of
+from rocmimg.sources.fetch import Fetcher
+from rocmimg.system import probe_runner
+from rocmimg.system.index_settings import HostSettings
+from rocmimg.system.resources import CONSTRAINTS, PROBE, TEMPLATES
 from tests.support.packages import project_files, write_files
 
 AFTER_THE_SEAL = {"stack-checks", "project", "image-checks", "image"}
@@ -44,7 +45,7 @@ def shipped(tmp_path, monkeypatch):
     for name, folder, modules in (
         ("TEMPLATES", TEMPLATES, [rendering, identity]),
         ("CONSTRAINTS", CONSTRAINTS, [policy, identity]),
-        ("PROBE", PROBE, [environments]),
+        ("PROBE", PROBE, [probe_runner]),
     ):
         shutil.copytree(folder, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
         for module in modules:
@@ -52,7 +53,7 @@ def shipped(tmp_path, monkeypatch):
 
     def forget():
         policy.load_policy.cache_clear()
-        environments.probe_files.cache_clear()
+        probe_runner.probe_files.cache_clear()
 
     def edit(path, old, new):
         assert old in (tmp_path / path).read_text()

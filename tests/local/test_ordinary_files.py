@@ -5,7 +5,7 @@ import tomlkit
 
 from rocmimg.errors import InputError
 from rocmimg.recipe.load import load_target
-from rocmimg.textfiles import read_text
+from rocmimg.system.textfiles import read_text
 from tests.support.packages import project_files, write_files
 from tests.support.planning import locked, modelled, plan_on
 

@@ -9,14 +9,14 @@ import pytest
 import tomlkit
 from packaging.version import Version
 
-from rocmimg.build.base import Base
-from rocmimg.build.render import render
-from rocmimg.engine import Image
-from rocmimg.network import HostSettings
+from rocmimg.image.base import Base
+from rocmimg.image.model import Image
 from rocmimg.plan.uv import Uv
 from rocmimg.policy import load_policy
 from rocmimg.recipe.load import load_target
-from rocmimg.resources import builtin_recipes
+from rocmimg.render.dockerfile import render
+from rocmimg.system.index_settings import HostSettings
+from rocmimg.system.resources import builtin_recipes
 from tests.support.packages import write_files
 from tests.support.planning import finding, locked, plan_on
 from tests.support.repositories import commit

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from rocmimg.downloads import download
-from rocmimg.network import HostSettings
 from rocmimg.plan.uv import Uv
+from rocmimg.system.downloads import download
+from rocmimg.system.index_settings import HostSettings
 from tests.standin import images
 from tests.support.planning import modelled
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from rocmimg.engine import Image
-from rocmimg.reference import Reference
+from rocmimg.image.model import Image
+from rocmimg.image.reference import Reference
 from tests.support.planning import modelled
 
 

@@ -1,15 +1,15 @@
 """Plans against a modelled inventory, with the real resolver and no engine."""
 
-from rocmimg.environments import LocalEnvironment
-from rocmimg.inventory import Installed, Inventory
-from rocmimg.network import HostSettings
-from rocmimg.plan.lock import LockedBase
+from rocmimg.image.base import LockedBase
+from rocmimg.image.inventory import Installed, Inventory
 from rocmimg.plan.planner import make_plan
 from rocmimg.plan.resolver import Resolver
 from rocmimg.plan.uv import Uv
 from rocmimg.probe.inventory import marker_environment
 from rocmimg.progress import Progress
-from rocmimg.recipe.sources import Fetcher
+from rocmimg.sources.fetch import Fetcher
+from rocmimg.system.index_settings import HostSettings
+from rocmimg.system.probe_runner import LocalEnvironment
 
 TORCH = Installed("torch", "2.10.0+rocm7.2", ["triton-rocm==3.6.0"], rocm=True, targets=["gfx942", "gfx950"])
 TRITON = Installed("triton-rocm", "3.6.0")

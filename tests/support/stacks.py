@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import tomlkit
 from packaging.utils import canonicalize_name
 
-from rocmimg import storage
-from rocmimg.inventory import Installed
-from rocmimg.network import HostSettings
+from rocmimg.image.inventory import Installed
 from rocmimg.plan.packages import remote_requirements
 from rocmimg.plan.uv import NoSolutionError, Uv
 from rocmimg.policy import load_policy
 from rocmimg.probe.requirements import parse_all
+from rocmimg.system import storage
+from rocmimg.system.index_settings import HostSettings
 from tests.support.packages import project_files
 from tests.support.planning import modelled
 

@@ -17,7 +17,7 @@ def project(tmp_path):
 
 
 def test_message_is_short_and_the_log_has_the_traceback(cli, project, monkeypatch):
-    monkeypatch.setattr("rocmimg.plan.prune.prune_path", explode)
+    monkeypatch.setattr("rocmimg.project.prune.prune_path", explode)
     ran = cli("prune", project, "--json")
     assert ran.status == ran.json["error"]["exit_code"] == 1
     assert len(ran.err.splitlines()) == 2
@@ -29,14 +29,14 @@ def test_message_is_short_and_the_log_has_the_traceback(cli, project, monkeypatc
 
 
 def test_log_goes_elsewhere_when_the_cache_cannot_be_written(cli, project, monkeypatch, tmp_path):
-    monkeypatch.setattr("rocmimg.plan.prune.prune_path", explode)
+    monkeypatch.setattr("rocmimg.project.prune.prune_path", explode)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setenv("ROCMIMG_CACHE_DIR", str(project / "requirements.txt"))
     assert Path(cli("prune", project, "--json").json["error"]["log"]).parent == tmp_path
 
 
 def test_each_image_of_a_build_gets_its_own_result(cli, project, monkeypatch):
-    monkeypatch.setattr("rocmimg.build.batch.Job", explode)
+    monkeypatch.setattr("rocmimg.publish.batch.Job", explode)
     ran = cli("build", project, "--arch=gfx942", "--arch=gfx950", "--json")
     assert ran.status == 1
     assert [image["status"] for image in ran.json["images"]] == ["failed", "failed"]
@@ -44,8 +44,8 @@ def test_each_image_of_a_build_gets_its_own_result(cli, project, monkeypatch):
 
 
 def test_crash_after_the_result_leaves_one_document(cli, project, monkeypatch):
-    monkeypatch.setattr("rocmimg.build.batch.Job", explode)
-    monkeypatch.setattr("rocmimg.cli.tables.write_report_files", explode)
+    monkeypatch.setattr("rocmimg.publish.batch.Job", explode)
+    monkeypatch.setattr("rocmimg.image.report_formats.write_report_files", explode)
     assert list(cli("build", project, "--arch=gfx942", "--json").json) == ["images"]
 
 

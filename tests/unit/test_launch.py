@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rocmimg.engine import EngineFacts, Image
+from rocmimg.engine import EngineFacts
 from rocmimg.errors import BuildError, InputError
+from rocmimg.image.model import Image
 from rocmimg.launch import export
 from rocmimg.launch.doctor import examine_gpus
 from rocmimg.launch.host import Host

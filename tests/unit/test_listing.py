@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from rocmimg.errors import InputError
-from rocmimg.recipe.tree import Tree
+from rocmimg.sources.tree import Tree
 from tests.support.listening import Listener
 from tests.support.packages import write_files
 from tests.support.repositories import commit, git

@@ -5,7 +5,7 @@ import hashlib
 import pytest
 
 from rocmimg.errors import InputError, RefusedError
-from rocmimg.inventory import Installed
+from rocmimg.image.inventory import Installed
 from rocmimg.recipe.load import source_from_flag
 from tests.support.packages import metadata, project_files, tar_gz, wheel, write_files
 from tests.support.planning import finding, locked, modelled

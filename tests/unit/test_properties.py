@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
 from rocmimg.cli.terminal import printable
+from rocmimg.engine import EngineFacts
 from rocmimg.launch.host import Host
 from rocmimg.launch.run import RunOptions, run_arguments
-from rocmimg.plan.prune import prune_pyproject
-from rocmimg.plan.rules import Rules, shown
-from rocmimg.plan.seal import unset_hook
 from rocmimg.probe.elf import parse_elf
 from rocmimg.probe.fingerprints import ignored_by
+from rocmimg.project.prune import prune_pyproject
+from rocmimg.project.rules import Rules, shown
 from rocmimg.recipe.model import Recipe, Run
+from rocmimg.seal.files import unset_hook
 from tests.support.binaries import bundle, compressed, elf
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -65,7 +66,7 @@ def test_pruning_is_idempotent_valid_and_reports_every_change(dependencies, extr
 @given(st.lists(texts, min_size=1, max_size=3), texts)
 def test_printed_command_survives_a_real_shell(words, value):
     arguments, _ = run_arguments(
-        "docker", "image", words, Run(), RunOptions(env=[f"A={value}"]), Host(Path("/none"), {})
+        EngineFacts("docker"), "image", words, Run(), RunOptions(env=[f"A={value}"]), Host(Path("/none"), {})
     )
     output = subprocess.run(["sh", "-c", f"printf '%s\\0' {shlex.join(arguments)}"], capture_output=True, check=True)
     assert output.stdout.decode().split("\0")[:-1] == arguments

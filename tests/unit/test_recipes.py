@@ -8,10 +8,10 @@ import tomlkit
 
 from rocmimg.build.job import Job
 from rocmimg.errors import InputError, RefusedError
-from rocmimg.inventory import Installed
+from rocmimg.image.inventory import Installed
 from rocmimg.policy import load_policy
 from rocmimg.recipe.load import load_target
-from rocmimg.resources import IMAGES, builtin_recipes
+from rocmimg.system.resources import IMAGES, builtin_recipes
 from tests.support.packages import project_files, write_files
 from tests.support.planning import modelled
 from tests.support.repositories import commit, git

@@ -1,8 +1,8 @@
 from xml.etree import ElementTree
 
+from rocmimg.image.report import CheckResult, Report
+from rocmimg.image.report_formats import junit, markdown
 from rocmimg.probe.checks.process import run_python
-from rocmimg.report import CheckResult, Report
-from rocmimg.report_formats import junit, markdown
 
 AWKWARD = 'a | b <img src="x"> & `c`\n\x1b[2J'
 STATUSES = ("passed", "failed", "warning", "not-checked")

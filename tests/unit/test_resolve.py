@@ -5,7 +5,7 @@ import datetime
 import pytest
 
 from rocmimg.errors import BuildError, RefusedError, ServiceError
-from rocmimg.inventory import Installed
+from rocmimg.image.inventory import Installed
 from tests.support.packages import project_files
 from tests.support.planning import finding, locked, modelled
 

@@ -9,11 +9,11 @@ import pytest
 
 from rocmimg import secrets
 from rocmimg.errors import BuildError, RefusedError, ServiceError
-from rocmimg.inventory import Installed
-from rocmimg.network import HostSettings
-from rocmimg.registry.publishing import MUST_PASS, require_publishable
+from rocmimg.image.inventory import Installed
+from rocmimg.image.report import CheckResult, Report
+from rocmimg.publish.publishing import MUST_PASS, require_publishable
 from rocmimg.registry.transport import Transport
-from rocmimg.report import CheckResult, Report
+from rocmimg.system.index_settings import HostSettings
 from tests.support.packages import project_files, write_files
 from tests.support.planning import modelled
 

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from rocmimg import process
-from rocmimg.downloads import download
 from rocmimg.errors import ServiceError, SilenceError
-from rocmimg.network import HostSettings
-from rocmimg.recipe.git import Remote
+from rocmimg.sources.git import Remote
+from rocmimg.system import process
+from rocmimg.system.downloads import download
+from rocmimg.system.index_settings import HostSettings
 from tests.support.listening import Listener
 from tests.support.repositories import commit
 

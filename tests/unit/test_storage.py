@@ -11,19 +11,19 @@ from pathlib import Path
 
 import pytest
 
-from rocmimg import storage
-from rocmimg.build.context import synchronise
 from rocmimg.errors import InputError
-from rocmimg.inventory import Inventory
+from rocmimg.image.inventory import Inventory
+from rocmimg.image.report import Report
 from rocmimg.launch.images import Launch
 from rocmimg.plan.lock import read_lock
-from rocmimg.plan.manifest import Metadata
 from rocmimg.plan.resolver import inputs_digest
 from rocmimg.plan.uv import Problem
-from rocmimg.recipe import archives
+from rocmimg.project.manifest import Metadata
 from rocmimg.recipe.load import load_target
-from rocmimg.recipe.tree import Tree
-from rocmimg.report import Report
+from rocmimg.render.context import synchronise
+from rocmimg.sources import archives
+from rocmimg.sources.tree import Tree
+from rocmimg.system import storage
 from tests.support.packages import write_files
 from tests.support.repositories import commit, git
 

@@ -7,12 +7,12 @@ import stat
 
 import pytest
 
-from rocmimg.build.context import synchronise
-from rocmimg.build.render import FOLDERS, MARKER, require_safe_output
-from rocmimg.cli.tables import write_report_files
 from rocmimg.errors import InputError
-from rocmimg.recipe.tree import Tree
-from rocmimg.report import Report
+from rocmimg.image.report import Report
+from rocmimg.image.report_formats import write_report_files
+from rocmimg.render.context import synchronise
+from rocmimg.render.dockerfile import FOLDERS, MARKER, require_safe_output
+from rocmimg.sources.tree import Tree
 from tests.support.packages import write_files
 from tests.support.repositories import commit, git
 from tests.support.stacks import patch_adding

@@ -1,1 +1,1 @@
-"""From a Plan to a checked image."""
+"""One target on one arch, from its recipe to a tagged image."""

@@ -5,17 +5,18 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from rocmimg import __version__, storage
-from rocmimg.environments import probe_files
+from rocmimg import __version__
 from rocmimg.errors import InputError
 from rocmimg.plan.planner import project_tree
 from rocmimg.probe.fingerprints import sha256
-from rocmimg.recipe import git
 from rocmimg.recipe.model import Recipe, Source
-from rocmimg.recipe.sources import Fetcher
-from rocmimg.recipe.tree import Tree
-from rocmimg.resources import CONSTRAINTS, TEMPLATES
 from rocmimg.secrets import without_credentials
+from rocmimg.sources import git
+from rocmimg.sources.fetch import Fetcher
+from rocmimg.sources.tree import Tree
+from rocmimg.system import storage
+from rocmimg.system.probe_runner import probe_files
+from rocmimg.system.resources import CONSTRAINTS, TEMPLATES
 
 _NOT_OF_THE_IMAGE = {"description", "tested", "base", "arch", "reset", "extends"}
 _ADDRESSES = ("git", "rev", "path", "url", "sha256", "index")

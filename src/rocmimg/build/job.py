@@ -12,19 +12,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rocmimg import __version__, labels, storage
+from rocmimg import __version__
 from rocmimg.build import identity
-from rocmimg.build.base import Base, obtain
-from rocmimg.build.context import Files, synchronise
 from rocmimg.build.options import Options
-from rocmimg.build.render import FOLDERS, render, render_torch_base, require_safe_output
 from rocmimg.build.runner import Runner
 from rocmimg.engine import PLATFORM_FLAG, Engine, find_engine
-from rocmimg.environments import ImageEnvironment
 from rocmimg.errors import InputError, RefusedError
-from rocmimg.inventory import take_inventory
-from rocmimg.names import local_name, published_names
-from rocmimg.network import HostSettings
+from rocmimg.image import labels
+from rocmimg.image.base import Base
+from rocmimg.image.names import local_name, published_names
+from rocmimg.image.reference import Reference
+from rocmimg.image.report import Report
+from rocmimg.inspection.base import obtain, pinned_for_build
+from rocmimg.inspection.environments import ImageEnvironment
+from rocmimg.inspection.inventory import take_inventory
+from rocmimg.inspection.reports import note_own_build, read_image_report
 from rocmimg.plan.lock import Lock, read_lock
 from rocmimg.plan.model import Plan
 from rocmimg.plan.planner import make_plan
@@ -34,11 +36,13 @@ from rocmimg.plan.uv import Uv
 from rocmimg.policy import load_policy
 from rocmimg.progress import Progress, Unrepeated
 from rocmimg.recipe.load import Target, source_from_flag
-from rocmimg.recipe.sources import Fetcher
-from rocmimg.recipe.tree import Tree
-from rocmimg.reference import Reference
-from rocmimg.report import Report, note_own_build, read_image_report
+from rocmimg.render.context import Files, synchronise
+from rocmimg.render.dockerfile import FOLDERS, render, render_torch_base, require_safe_output
 from rocmimg.secrets import without_credentials
+from rocmimg.sources.fetch import Fetcher
+from rocmimg.sources.tree import Tree
+from rocmimg.system import storage
+from rocmimg.system.index_settings import HostSettings
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,7 @@ class Job:
         if self.recipe.torch and "torch" not in uv.inventory.distributions:
             torch = plan_torch(self.recipe, resolver)
             with (
-                self.base.pinned_for_build(self.engine),
+                pinned_for_build(self.base, self.engine),
                 self._runner.context(render_torch_base(self.base, torch, uv), "torch") as build,
             ):
                 derived = self.engine.require(build({}))
@@ -237,7 +241,7 @@ class Job:
             pattern = f"/{folder.resolve().relative_to(source)}/"
             self.recipe = self.recipe.model_copy(update={"exclude": [*self.recipe.exclude, pattern]})
         rendered = self._render()
-        with self.base.pinned_for_build(self.engine):
+        with pinned_for_build(self.base, self.engine):
             synchronise(folder, rendered, FOLDERS)
         self._warn_if_local_base("Dockerfile")
 
@@ -274,7 +278,7 @@ class Job:
         memory = storage.cache_dir("locks") / f"{self._key}-{storage.digest(guess)[:8]}.not-checked"
         with contextlib.suppress(FileNotFoundError):
             guess = ",".join(re.findall(r"[\w-]+", memory.read_text("ascii", "ignore")))
-        with self.base.pinned_for_build(self.engine), self._runner.context(rendered) as build:
+        with pinned_for_build(self.base, self.engine), self._runner.context(rendered) as build:
             image = build({labels.NOT_CHECKED: guess})
             report = read_image_report(self.engine, image)
             if (actual := ",".join(report.not_checked)) != guess:

@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocmimg import storage
-from rocmimg.build.context import Files, synchronise
 from rocmimg.build.options import Options
-from rocmimg.build.render import FOLDERS
 from rocmimg.engine import BuildRequest, Engine
 from rocmimg.errors import BuildError, RocmimgError, ServiceError
-from rocmimg.network import HostSettings
+from rocmimg.image.report import CheckFailedError, CheckResult, Report
 from rocmimg.probe.cpus import usable_cpus
 from rocmimg.probe.main import ERROR_MARK, STEP_MARK
 from rocmimg.progress import Progress
-from rocmimg.report import CheckFailedError, CheckResult, Report
+from rocmimg.render.context import Files, synchronise
+from rocmimg.render.dockerfile import FOLDERS
+from rocmimg.system import storage
+from rocmimg.system.index_settings import HostSettings
 
 LINES_SHOWN = 25
 LINES_KEPT = 5000

@@ -99,9 +99,10 @@ def build(
     **options: Any,
 ) -> int:
     """Plan, build, check and tag images. TARGET is a built-in stack, a recipe file or a project folder."""
-    from rocmimg.build import batch
     from rocmimg.build.options import Options
-    from rocmimg.cli.tables import show_outcomes, write_report_files
+    from rocmimg.cli.tables import show_outcomes
+    from rocmimg.image.report_formats import write_report_files
+    from rocmimg.publish import batch
 
     pairs = batch.expand(targets, archs, everything)
     with TerminalProgress(verbose) as progress:

@@ -11,7 +11,7 @@ from rocmimg.cli import flags
 from rocmimg.cli.terminal import TerminalProgress, say, show_json, warn
 
 if TYPE_CHECKING:
-    from rocmimg.report import Report
+    from rocmimg.image.report import Report
 
 _checking = flags.together(
     click.option(
@@ -28,7 +28,8 @@ _checking = flags.together(
 
 
 def _conclude(title: str, report: Report, as_json: bool, junit: Path | None, summary: Path | None) -> int:
-    from rocmimg.cli.tables import show_report, write_report_files
+    from rocmimg.cli.tables import show_report
+    from rocmimg.image.report_formats import write_report_files
 
     if as_json:
         show_json(report.to_json())
@@ -85,7 +86,7 @@ def check(
     summary: Path | None,
 ) -> int:
     """Check the Python environment at hand."""
-    from rocmimg.environments import LocalEnvironment
+    from rocmimg.system.probe_runner import LocalEnvironment
     from rocmimg.verify import run_checks
 
     environment = LocalEnvironment(python)
@@ -100,8 +101,8 @@ def check(
 @flags.together(flags.python, flags.keep, flags.as_json)
 def guard(undo: bool, python: str | None, keep: tuple[str, ...], as_json: bool) -> None:
     """Seal the Python environment at hand, so that pip and uv keep its ROCm builds."""
-    from rocmimg import verify as library
-    from rocmimg.environments import LocalEnvironment
+    from rocmimg import guard as library
+    from rocmimg.system.probe_runner import LocalEnvironment
 
     environment = LocalEnvironment(python)
     result: dict[str, object]
@@ -134,11 +135,11 @@ def constraints(
     output: Path | None, python: str | None, base: str | None, engine: str | None, keep: tuple[str, ...], as_json: bool
 ) -> None:
     """Print pip constraints for the environment at hand, or for --base."""
-    from rocmimg import storage
-    from rocmimg.build.base import environment_of
     from rocmimg.engine import find_engine
-    from rocmimg.environments import LocalEnvironment
-    from rocmimg.verify import constraints_for
+    from rocmimg.guard import constraints_for
+    from rocmimg.inspection.base import environment_of
+    from rocmimg.system import storage
+    from rocmimg.system.probe_runner import LocalEnvironment
 
     if python and base:
         raise click.UsageError("give --python or --base, not both")

@@ -21,8 +21,8 @@ TESTED = {
 @flags.as_json
 def list_stacks(as_json: bool) -> None:
     """List the built-in stacks, and how far each was tested."""
-    from rocmimg.resources import builtin_recipes
-    from rocmimg.textfiles import read_toml
+    from rocmimg.system.resources import builtin_recipes
+    from rocmimg.system.textfiles import read_toml
 
     tables = {name: read_toml(path) for name, path in builtin_recipes().items()}
     stacks = [
@@ -49,10 +49,10 @@ def list_stacks(as_json: bool) -> None:
 @flags.together(flags.engine, flags.verbose, flags.as_json)
 def inspect(image: str, engine: str | None, verbose: bool, as_json: bool) -> None:
     """Show what an image holds, and what in it would be protected."""
-    from rocmimg import labels
-    from rocmimg.build.base import environment_of
     from rocmimg.engine import find_engine
-    from rocmimg.inventory import take_inventory
+    from rocmimg.image import labels
+    from rocmimg.inspection.base import environment_of
+    from rocmimg.inspection.inventory import take_inventory
 
     with TerminalProgress() as progress:
         environment = environment_of(find_engine(engine), image, progress)
@@ -85,8 +85,8 @@ def prune(path: Path, output: Path | None, as_json: bool) -> None:
     """Print a project's manifest without its CUDA builds. Needs no engine."""
     from dataclasses import asdict
 
-    from rocmimg import storage
-    from rocmimg.plan.prune import prune_path
+    from rocmimg.project.prune import prune_path
+    from rocmimg.system import storage
 
     pruned = prune_path(path)
     if output:
@@ -111,10 +111,10 @@ def init(
     path: Path, extras: tuple[str, ...], archs: tuple[str, ...], base: str | None, force: bool, as_json: bool
 ) -> None:
     """Write a first rocmimg.toml for a project."""
-    from rocmimg import storage
     from rocmimg.errors import InputError
-    from rocmimg.plan.starter import propose_recipe
+    from rocmimg.project.starter import propose_recipe
     from rocmimg.recipe.load import RECIPE_FILE
+    from rocmimg.system import storage
 
     file = path / RECIPE_FILE
     if file.exists() and not force:

@@ -16,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def _complete_target(context: click.Context, parameter: click.Parameter, start: str) -> list[Any]:
     from click.shell_completion import CompletionItem
 
-    from rocmimg.resources import builtin_recipes
+    from rocmimg.system.resources import builtin_recipes
 
     stacks = [CompletionItem(name) for name in builtin_recipes() if name.startswith(start)]
     return stacks or [CompletionItem(start, type="file")]

@@ -53,7 +53,7 @@ def main(arguments: list[str] | None = None) -> int:
         click.echo("Interrupted.", err=True)
         return INTERRUPTED
     except Exception as error:
-        from rocmimg.crashes import as_reportable
+        from rocmimg.system.crashes import as_reportable
 
         reportable = as_reportable(error)
         terminal.show_error(reportable)

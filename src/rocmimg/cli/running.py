@@ -106,11 +106,11 @@ def export(
     """Write an Apptainer SIF, an enroot squashfs or a Kubernetes Job."""
     import shlex
 
-    from rocmimg import storage
     from rocmimg.engine import find_engine
     from rocmimg.launch import export as formats
     from rocmimg.launch import images
     from rocmimg.launch.host import Host
+    from rocmimg.system import storage
 
     wanted = images.wanted_arch(arch, Host()) if arch or images.stack_name(target) else None
     if kind == "kubernetes":
@@ -173,7 +173,7 @@ def doctor(engine: str | None, as_json: bool) -> int:
 @flags.as_json
 def cache(action: str, as_json: bool) -> None:
     """Show or clear rocmimg's caches. The engine's own are cleared with its `prune` commands."""
-    from rocmimg import storage
+    from rocmimg.system import storage
 
     if action == "clear":
         storage.clear_cache()

@@ -24,13 +24,13 @@ def push(
     as_json: bool,
 ) -> None:
     """Publish a checked image. TARGET may also be an image's name."""
-    from rocmimg.config import find_registry, require_registry
     from rocmimg.engine import find_engine
+    from rocmimg.image.names import local_name
+    from rocmimg.image.reference import names_a_registry
+    from rocmimg.image.registry_config import find_registry, require_registry
     from rocmimg.launch import images
     from rocmimg.launch.host import Host
-    from rocmimg.names import local_name
-    from rocmimg.reference import names_a_registry
-    from rocmimg.registry import publishing
+    from rocmimg.publish import publishing
 
     stack = images.stack_name(target)
     name = local_name(stack, images.require_arch(images.wanted_arch(arch, Host()))) if stack else target
@@ -51,12 +51,12 @@ def pull(
     target: str, tag: str | None, arch: str | None, registry: str | None, engine: str | None, as_json: bool
 ) -> None:
     """Fetch a published image for this machine's GPUs."""
-    from rocmimg.config import require_registry
     from rocmimg.engine import find_engine
+    from rocmimg.image.names import moving_name
+    from rocmimg.image.reference import Reference
+    from rocmimg.image.registry_config import require_registry
     from rocmimg.launch import images
     from rocmimg.launch.host import Host
-    from rocmimg.names import moving_name
-    from rocmimg.reference import Reference
     from rocmimg.registry.pulling import pull_published
 
     if stack := images.stack_name(target):
@@ -77,10 +77,10 @@ def pull(
 @flags.together(flags.target, flags.archs, flags.registry, flags.as_json)
 def tags(target: str, archs: tuple[str, ...], registry: str | None, as_json: bool) -> None:
     """List what is published, without pulling a layer."""
-    from rocmimg.config import require_registry
+    from rocmimg.image.reference import Reference
+    from rocmimg.image.registry_config import require_registry
     from rocmimg.launch.images import stack_name
     from rocmimg.policy import load_policy
-    from rocmimg.reference import Reference
     from rocmimg.registry.pulling import gigabytes, list_published
 
     stack, wanted = stack_name(target), list(map(load_policy().arch, archs))
@@ -122,10 +122,10 @@ def matrix(
     targets: tuple[str, ...], everything: bool, archs: tuple[str, ...], kind: str, output: Path | None, **options: Any
 ) -> None:
     """Print the builds as a GitHub Actions matrix, a Buildkite pipeline or a bake file. By default, every stack."""
-    from rocmimg.build import batch
-    from rocmimg.build import matrix as formats
     from rocmimg.build.job import Job
     from rocmimg.build.options import Options
+    from rocmimg.publish import batch
+    from rocmimg.publish import matrix as formats
 
     pairs, chosen = batch.expand(targets, archs, everything or not targets), Options(**options)
     if kind == "github":

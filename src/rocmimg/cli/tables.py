@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rocmimg import report_formats, storage
 from rocmimg.cli.terminal import STATUS_COLOURS, say, show_table
-from rocmimg.plan import findings
-from rocmimg.plan.findings import Finding
-from rocmimg.report import Report
+from rocmimg.image.report import Report
+from rocmimg.project import findings
+from rocmimg.project.findings import Finding
 
 if TYPE_CHECKING:
-    from rocmimg.build.batch import Outcome
+    from rocmimg.publish.batch import Outcome
 
 _PLAN_COLOURS = dict.fromkeys((findings.OVERRULED, findings.CHANGED, findings.HELD_BACK), "yellow")
 
@@ -65,10 +63,3 @@ def show_outcomes(outcomes: Sequence[Outcome]) -> None:
     show_table(("image", "arch", "result", "time", "detail"), rows, STATUS_COLOURS)
     for notice in dict.fromkeys(o.report.notice for o in outcomes if o.report and o.report.notice):
         say(notice)
-
-
-def write_report_files(reports: Mapping[str, Report], junit: Path | None, summary: Path | None) -> None:
-    if junit:
-        storage.write_text(junit, report_formats.junit(reports))
-    if summary:
-        storage.append_text(summary, report_formats.markdown(reports))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from rocmimg.engine.common import PLATFORM, PLATFORM_FLAG, BuildRequest, Engine, Image
+from rocmimg.engine.common import PLATFORM_FLAG, BuildRequest, Engine
 from rocmimg.engine.docker import Docker
 from rocmimg.engine.facts import EngineFacts
 from rocmimg.engine.podman import Podman
 from rocmimg.errors import ServiceError
 
-__all__ = ["PLATFORM", "PLATFORM_FLAG", "BuildRequest", "Engine", "EngineFacts", "Image", "find_engine"]
+__all__ = ["PLATFORM_FLAG", "BuildRequest", "Engine", "EngineFacts", "find_engine"]
 
 ENGINES: dict[str, type[Engine]] = {"docker": Docker, "podman": Podman}
 

@@ -12,17 +12,16 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, ClassVar
+from typing import IO, ClassVar
 
-from rocmimg import process, storage
-from rocmimg.config import silence_limit
 from rocmimg.engine.facts import EngineFacts
 from rocmimg.errors import BuildError, InputError, ServiceError, SilenceError
+from rocmimg.image.model import PLATFORM, Image
+from rocmimg.image.reference import Reference
 from rocmimg.progress import Progress, Unrepeated
-from rocmimg.reference import Reference
+from rocmimg.system import process, storage
+from rocmimg.system.settings import silence_limit
 
-#: ROCm exists for no other. It is always named, since an engine would otherwise choose the host's own.
-PLATFORM = "linux/amd64"
 PLATFORM_FLAG = f"--platform={PLATFORM}"
 #: The status with which `run` reports its own failure rather than the container's.
 ENGINE_FAILED = 125
@@ -34,40 +33,6 @@ _ABSENT = ("no such image", "no such object", "image not known")
 # Podman gives its runtime's failure the status of a command that cannot be run.
 _RUNTIME_FAILED = re.compile(r"(?m)^Error: .*OCI permission denied")
 _NO_SUCH_PATH = re.compile(r"(?i)could not find the file|could not be found on container|no such container:path")
-
-
-@dataclass(frozen=True)
-class Image:
-    id: str
-    digests: Sequence[str]
-    tags: Sequence[str]
-    labels: Mapping[str, str]
-    env: Mapping[str, str]
-    user: str
-    workdir: str = "/"
-    #: A hash of the layers and settings. Unlike the id, it is the same in every engine and image store.
-    content: str | None = None
-    platform: str = PLATFORM
-    #: When it was last named, loaded or pulled here, if the engine says.
-    tagged_at: str | None = None
-
-    @classmethod
-    def from_inspection(cls, data: Mapping[str, Any]) -> Image:
-        config = data.get("Config") or {}
-        layers = (data.get("RootFS") or {}).get("Layers")
-        settings = {key: config.get(key) or None for key in ("Env", "User", "Entrypoint", "Cmd", "Labels")}
-        return cls(
-            id=data["Id"].removeprefix("sha256:"),
-            digests=data.get("RepoDigests") or [],
-            tags=data.get("RepoTags") or [],
-            labels=config.get("Labels") or {},
-            env={name: value for name, _, value in (entry.partition("=") for entry in config.get("Env") or [])},
-            user=config.get("User") or "",
-            workdir=config.get("WorkingDir") or "/",
-            content=storage.digest(layers, settings, config.get("WorkingDir") or "/"),
-            platform=f"{data.get('Os') or 'linux'}/{data.get('Architecture') or 'amd64'}",
-            tagged_at=(data.get("Metadata") or {}).get("LastTagTime"),
-        )
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rocmimg import process, storage
-from rocmimg.config import silence_limit
-from rocmimg.engine.common import PLATFORM_FLAG, BuildRequest, Engine, Image
+from rocmimg.engine.common import PLATFORM_FLAG, BuildRequest, Engine
 from rocmimg.engine.facts import EngineFacts
 from rocmimg.errors import ServiceError, SilenceError
+from rocmimg.image.model import Image
+from rocmimg.image.reference import Reference
 from rocmimg.progress import Progress
-from rocmimg.reference import Reference
-from rocmimg.textfiles import read_toml
+from rocmimg.system import process, storage
+from rocmimg.system.settings import silence_limit
+from rocmimg.system.textfiles import read_toml
 
 #: From this release on, the client needs the buildx plugin to use BuildKit.
 NEEDS_BUILDX = 23

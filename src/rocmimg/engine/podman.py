@@ -14,13 +14,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from rocmimg import process, selinux, storage
-from rocmimg.config import allows_plain_http
 from rocmimg.engine.common import BuildRequest, Engine
 from rocmimg.engine.facts import EngineFacts
 from rocmimg.errors import InputError, ServiceError
+from rocmimg.image.reference import Reference
+from rocmimg.image.registry_config import allows_plain_http
 from rocmimg.progress import Progress
-from rocmimg.reference import Reference
+from rocmimg.system import process, selinux, storage
 
 
 class Podman(Engine):

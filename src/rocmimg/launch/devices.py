@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from rocmimg import selinux
 from rocmimg.engine import EngineFacts
 from rocmimg.errors import InputError
 from rocmimg.launch.host import HIP_MASK, ROCR_MASK, Host
+from rocmimg.system import selinux
 
 KFD = "/dev/kfd"
 

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocmimg import selinux
 from rocmimg.engine import BuildRequest, EngineFacts, find_engine
 from rocmimg.errors import RocmimgError
 from rocmimg.launch.devices import KFD, rootless_obstacle, selinux_obstacle
 from rocmimg.launch.host import HIP_MASK, ROCR_MASK, Host
 from rocmimg.launch.run import DEFAULT_LIMITS
 from rocmimg.probe.checks.model import FAILED, NOT_CHECKED, PASSED, WARNING
+from rocmimg.system import selinux
 
 # A serving base with a project on top takes about 75 GB.
 COMFORTABLE_BYTES = 100e9

@@ -12,11 +12,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rocmimg import process, storage
-from rocmimg.engine import Engine, Image
+from rocmimg.engine import Engine
 from rocmimg.errors import BuildError, InputError, ServiceError
+from rocmimg.image.model import Image
 from rocmimg.launch.images import Launch
 from rocmimg.launch.run import forwarded
+from rocmimg.system import process, storage
 
 KUBERNETES_SECRET = "rocmimg"
 

@@ -8,21 +8,22 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rocmimg import labels
-from rocmimg.config import find_registry, require_registry
-from rocmimg.engine import Engine, Image
+from rocmimg.engine import Engine
 from rocmimg.errors import InputError, RefusedError, nearest
-from rocmimg.inventory import refuse_newer
+from rocmimg.image import labels
+from rocmimg.image.model import Image
+from rocmimg.image.names import local_name, moving_name
+from rocmimg.image.reference import Reference
+from rocmimg.image.registry_config import find_registry, require_registry
 from rocmimg.launch.host import Host
-from rocmimg.names import local_name, moving_name
 from rocmimg.policy import load_policy
 from rocmimg.progress import Progress
 from rocmimg.recipe.load import load_target
 from rocmimg.recipe.model import Run, Smoke
-from rocmimg.reference import Reference
 from rocmimg.registry.client import RemoteImage
 from rocmimg.registry.pulling import find_published, pull_published
-from rocmimg.resources import builtin_recipes
+from rocmimg.system.formats import refuse_newer
+from rocmimg.system.resources import builtin_recipes
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""From a recipe, a source and an inventory to a Plan. Nothing here knows about engines."""
+"""From a recipe and a base's inventory to a plan and a lock. It knows no engine."""

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmimg.errors import InputError, RefusedError
-from rocmimg.inventory import Inventory
-from rocmimg.plan.findings import BUILT, KEPT, Finding
-from rocmimg.plan.manifest import Metadata
+from rocmimg.image.inventory import Inventory
 from rocmimg.plan.packages import Package, Workshop, is_wheel, open_package, require_python
 from rocmimg.policy import load_policy
+from rocmimg.project.findings import BUILT, KEPT, Finding
+from rocmimg.project.manifest import Metadata
 from rocmimg.recipe.model import Component, Patch, Recipe
-from rocmimg.recipe.sources import unpacked
-from rocmimg.recipe.tree import Tree
 from rocmimg.secrets import without_credentials
-from rocmimg.textfiles import inside
+from rocmimg.sources.fetch import unpacked
+from rocmimg.sources.tree import Tree
+from rocmimg.system.textfiles import inside
 
 FLASH_ATTN = "flash-attn"
 

@@ -10,18 +10,18 @@ from dataclasses import dataclass
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from rocmimg import process
 from rocmimg.plan import stubs
-from rocmimg.plan.findings import ADDED, CHANGED, HELD_BACK, OVERRULED, Finding
 from rocmimg.plan.lock import Resolution
-from rocmimg.plan.manifest import Metadata
 from rocmimg.plan.packages import Workshop
 from rocmimg.plan.resolver import additions
-from rocmimg.plan.rules import name_of, shown
 from rocmimg.plan.uv import Pin, Problem
 from rocmimg.plan.wants import Wants
 from rocmimg.policy import load_policy
 from rocmimg.probe.requirements import Break, applies, find_breaks, parse_all, satisfies
+from rocmimg.project.findings import ADDED, CHANGED, HELD_BACK, OVERRULED, Finding
+from rocmimg.project.manifest import Metadata
+from rocmimg.project.rules import name_of, shown
+from rocmimg.system import process
 
 
 def behind(pins: Mapping[str, Pin], problem: Problem, free: Mapping[str, Pin]) -> set[str]:

@@ -9,9 +9,10 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rocmimg.errors import InputError
-from rocmimg.inventory import refuse_newer
-from rocmimg.plan.findings import Finding
-from rocmimg.textfiles import read_text
+from rocmimg.image.base import LockedBase
+from rocmimg.project.findings import Finding
+from rocmimg.system.formats import refuse_newer
+from rocmimg.system.textfiles import read_text
 
 FORMAT = 1
 MAX_BYTES = 64 << 20
@@ -34,15 +35,6 @@ class LockedPackage(_Record):
     def line(self) -> str:
         source = f" @ {self.url}" if self.url else f"=={self.version}"
         return self.name + source + "".join(f" --hash=sha256:{digest}" for digest in self.hashes)
-
-
-class LockedBase(_Record):
-    image: str
-    #: The registry's digest. Without one the lock holds only on machines that have the image with this id
-    #: or, since ids differ between image stores, with this content.
-    digest: str | None = None
-    id: str | None = None
-    content: str | None = None
 
 
 class Resolution(_Record):

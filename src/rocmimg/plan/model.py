@@ -7,17 +7,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from rocmimg.inventory import Inventory
-from rocmimg.plan import constraints, findings
-from rocmimg.plan.components import (
-    PlannedComponent,
-)
-from rocmimg.plan.findings import Finding
+from rocmimg.image.inventory import Inventory
+from rocmimg.plan.components import PlannedComponent
 from rocmimg.plan.lock import Lock
 from rocmimg.plan.packages import Package
 from rocmimg.plan.wants import Wants
+from rocmimg.project import findings
+from rocmimg.project.findings import Finding
 from rocmimg.recipe.model import Recipe
-from rocmimg.recipe.tree import Tree
+from rocmimg.seal import constraints
+from rocmimg.sources.tree import Tree
 
 FORMAT = 1
 WORKSPACE = "/workspace"

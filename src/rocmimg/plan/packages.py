@@ -14,24 +14,25 @@ from urllib.parse import urlsplit
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from rocmimg import __version__, storage
-from rocmimg.downloads import RemoteFile
-from rocmimg.environments import Environment
+from rocmimg import __version__
 from rocmimg.errors import BuildError, InputError, RefusedError
-from rocmimg.network import HostSettings
 from rocmimg.plan.lock import Resolution
-from rocmimg.plan.manifest import Manifest, Metadata
 from rocmimg.plan.resolver import Resolver, additions, refuse_unwanted, unwanted_names
-from rocmimg.plan.rules import Rules, changed, name_of
 from rocmimg.plan.stubs import bare_stubs
 from rocmimg.plan.uv import NoSolutionError, Problem
 from rocmimg.policy import load_policy
 from rocmimg.probe.backend import wheel_metadata
 from rocmimg.probe.fingerprints import sha256
 from rocmimg.probe.requirements import applies
+from rocmimg.project.manifest import Manifest, Metadata
+from rocmimg.project.rules import Rules, changed, name_of
 from rocmimg.recipe.model import Recipe, Source
-from rocmimg.recipe.sources import Fetcher, unpacked
-from rocmimg.recipe.tree import Tree
+from rocmimg.sources.fetch import Fetcher, unpacked
+from rocmimg.sources.tree import Tree
+from rocmimg.system import storage
+from rocmimg.system.downloads import RemoteFile
+from rocmimg.system.index_settings import HostSettings
+from rocmimg.system.probe_runner import Environment
 
 _ASK_GIT_FOR_A_VERSION = {"setuptools-scm", "hatch-vcs"}
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from rocmimg.environments import Environment
 from rocmimg.errors import InputError, RefusedError, nearest
-from rocmimg.inventory import Inventory
-from rocmimg.plan import findings
+from rocmimg.image.base import LockedBase
+from rocmimg.image.inventory import Inventory
 from rocmimg.plan.components import (
     PlannedComponent,
     patch_file,
@@ -16,22 +15,24 @@ from rocmimg.plan.components import (
     require_declared_replacements,
     settle_flash_attn,
 )
-from rocmimg.plan.findings import Finding
-from rocmimg.plan.lock import Lock, LockedBase, Resolution
+from rocmimg.plan.lock import Lock, Resolution
 from rocmimg.plan.model import Plan
 from rocmimg.plan.packages import Workshop, is_wheel, require_python
 from rocmimg.plan.resolve import Solver
 from rocmimg.plan.resolver import Resolver, stale_lock
-from rocmimg.plan.rules import Rules, by_name, shown
 from rocmimg.plan.stubs import with_aliases
 from rocmimg.plan.summary import base_findings, with_versions
 from rocmimg.plan.wants import Collector
 from rocmimg.policy import load_policy
 from rocmimg.probe.requirements import satisfies
+from rocmimg.project import findings
+from rocmimg.project.findings import Finding
+from rocmimg.project.rules import Rules, by_name, shown
 from rocmimg.recipe.load import RECIPE_FILE
 from rocmimg.recipe.model import Recipe
-from rocmimg.recipe.sources import Fetcher, unpacked
-from rocmimg.recipe.tree import Tree
+from rocmimg.sources.fetch import Fetcher, unpacked
+from rocmimg.sources.tree import Tree
+from rocmimg.system.probe_runner import Environment
 
 
 def make_plan(

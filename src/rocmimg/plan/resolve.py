@@ -9,19 +9,19 @@ from dataclasses import dataclass, replace
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from rocmimg import process
 from rocmimg.errors import BuildError, InputError, RefusedError
 from rocmimg.plan import stubs
-from rocmimg.plan.constraints import is_valid
 from rocmimg.plan.explain import Explainer, behind
 from rocmimg.plan.lock import Resolution
-from rocmimg.plan.manifest import Metadata
 from rocmimg.plan.packages import Workshop
 from rocmimg.plan.resolver import additions, refuse_unwanted, unwanted_names
-from rocmimg.plan.rules import by_name, changed, name_of, shown
 from rocmimg.plan.uv import NeedsMetadataError, NoSolutionError, Pin, Problem
 from rocmimg.plan.wants import Wants
 from rocmimg.policy import load_policy
+from rocmimg.project.manifest import Metadata
+from rocmimg.project.rules import by_name, changed, name_of, shown
+from rocmimg.seal.constraints import is_valid
+from rocmimg.system import process
 
 MOST_SDISTS = 60
 MOST_RETRIES = 40

@@ -6,12 +6,12 @@ import datetime
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rocmimg import storage
 from rocmimg.errors import RefusedError
 from rocmimg.plan.lock import Lock, LockedPackage, Resolution
 from rocmimg.plan.uv import Pin, Problem, Uv
 from rocmimg.policy import load_policy
 from rocmimg.secrets import without_credentials
+from rocmimg.system import storage
 
 
 def stale_lock(what: str) -> RefusedError:

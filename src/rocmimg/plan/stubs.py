@@ -11,12 +11,12 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, is_normalized_name
 from packaging.version import Version
 
-from rocmimg.inventory import Installed, Inventory
-from rocmimg.plan.constraints import is_valid, triton_slot
-from rocmimg.plan.manifest import Metadata
-from rocmimg.plan.rules import changed, name_of
+from rocmimg.image.inventory import Installed, Inventory
 from rocmimg.policy import load_policy
 from rocmimg.probe.requirements import applies, as_release, parse_all
+from rocmimg.project.manifest import Metadata
+from rocmimg.project.rules import changed, name_of
+from rocmimg.seal.constraints import is_valid, triton_slot
 
 LABEL = "+base"
 

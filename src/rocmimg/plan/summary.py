@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from rocmimg.inventory import Inventory
-from rocmimg.plan import findings
-from rocmimg.plan.findings import Finding
+from rocmimg.image.inventory import Inventory
 from rocmimg.plan.model import replaced_by_steps
-from rocmimg.plan.rules import by_name, shown
+from rocmimg.project import findings
+from rocmimg.project.findings import Finding
+from rocmimg.project.rules import by_name, shown
 from rocmimg.recipe.model import Recipe
 
 

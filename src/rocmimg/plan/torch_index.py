@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from rocmimg.errors import RefusedError
-from rocmimg.plan import findings
-from rocmimg.plan.findings import Finding
 from rocmimg.plan.lock import Resolution
 from rocmimg.plan.resolver import Resolver, additions, refuse_unwanted
 from rocmimg.plan.stubs import make_stubs
 from rocmimg.plan.uv import NoSolutionError, Problem
 from rocmimg.policy import load_policy
+from rocmimg.project import findings
+from rocmimg.project.findings import Finding
 from rocmimg.recipe.model import Recipe
 from rocmimg.secrets import without_credentials
 

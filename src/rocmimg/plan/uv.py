@@ -16,12 +16,12 @@ from typing import Any
 
 from uv import find_uv_bin
 
-from rocmimg import process, storage
 from rocmimg.errors import InputError, RefusedError, ServiceError
-from rocmimg.inventory import Inventory
-from rocmimg.network import HostSettings
-from rocmimg.plan.manifest import Metadata
-from rocmimg.textfiles import parse_toml
+from rocmimg.image.inventory import Inventory
+from rocmimg.project.manifest import Metadata
+from rocmimg.system import process, storage
+from rocmimg.system.index_settings import HostSettings
+from rocmimg.system.textfiles import parse_toml
 
 # The manylinux levels that uv has a name for.
 _GLIBC_MINORS = (17, 28, *range(31, 41))

@@ -16,17 +16,17 @@ from packaging.utils import canonicalize_name
 from pydantic import ValidationError
 
 from rocmimg.errors import InputError
-from rocmimg.plan import requirements_file
-from rocmimg.plan.findings import DROPPED, KEPT, Finding
-from rocmimg.plan.manifest import Manifest, Metadata, require_extras
 from rocmimg.plan.packages import Package, Workshop, open_package, require_python
-from rocmimg.plan.prune import Pruned, prune_file, prune_lines
-from rocmimg.plan.rules import name_of, shown
 from rocmimg.probe.requirements import applies, parse_all
+from rocmimg.project import requirements_file
+from rocmimg.project.findings import DROPPED, KEPT, Finding
+from rocmimg.project.manifest import Manifest, Metadata, require_extras
+from rocmimg.project.prune import Pruned, prune_file, prune_lines
+from rocmimg.project.rules import name_of, shown
 from rocmimg.recipe.model import Source
-from rocmimg.recipe.tree import Tree
 from rocmimg.secrets import redact, without_credentials
-from rocmimg.textfiles import inside
+from rocmimg.sources.tree import Tree
+from rocmimg.system.textfiles import inside
 
 
 @dataclass

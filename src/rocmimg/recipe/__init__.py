@@ -1,1 +1,1 @@
-"""Recipes, and the sources that they name."""
+"""Recipes: their keys, and how they are loaded and merged."""

@@ -15,8 +15,8 @@ from rocmimg.policy import load_policy
 from rocmimg.recipe import model
 from rocmimg.recipe.merge import ORIGINS, merge
 from rocmimg.recipe.model import Recipe, requirement_name
-from rocmimg.resources import builtin_recipes
-from rocmimg.textfiles import read_toml
+from rocmimg.system.resources import builtin_recipes
+from rocmimg.system.textfiles import read_toml
 
 RECIPE_FILE = "rocmimg.toml"
 MAX_EXTENDS = 16

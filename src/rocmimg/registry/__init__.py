@@ -1,1 +1,1 @@
-"""Publishing images, and finding published ones."""
+"""Reading OCI registries, and pulling from them."""

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import requests
 
-from rocmimg import storage
-from rocmimg.config import config_home
 from rocmimg.errors import InputError
+from rocmimg.system import storage
+from rocmimg.system.settings import config_home
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rocmimg.errors import ServiceError
+from rocmimg.image.reference import Reference
 from rocmimg.progress import Progress, Unrepeated
-from rocmimg.reference import Reference
 from rocmimg.registry.transport import Transport
 
 INDEXES = ("application/vnd.oci.image.index.v1+json", "application/vnd.docker.distribution.manifest.list.v2+json")

@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass, field
 
 from rocmimg import secrets
-from rocmimg.config import config_home
 from rocmimg.errors import ServiceError
+from rocmimg.system.settings import config_home
 
 
 @dataclass(frozen=True)

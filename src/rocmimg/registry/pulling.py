@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from rocmimg import labels
 from rocmimg.engine import Engine
 from rocmimg.errors import InputError, ServiceError
+from rocmimg.image import labels
+from rocmimg.image.reference import Reference
 from rocmimg.progress import Progress
-from rocmimg.reference import Reference
 from rocmimg.registry.client import Client, NotAnImageError, RemoteImage
 
 # ROCm images unpack to between 2.5 and 4 times their download.

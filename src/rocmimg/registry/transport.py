@@ -12,13 +12,14 @@ from urllib.parse import urljoin, urlsplit
 import requests
 
 from rocmimg import secrets
-from rocmimg.config import allows_plain_http, silence_limit
-from rocmimg.downloads import http_session, timeouts
 from rocmimg.errors import ServiceError, SilenceError
-from rocmimg.network import HostSettings
-from rocmimg.reference import DOCKER_HUB
+from rocmimg.image.reference import DOCKER_HUB
+from rocmimg.image.registry_config import allows_plain_http
 from rocmimg.registry.certificates import Certificates, certificates_for
 from rocmimg.registry.credentials import Credentials, stored_credentials
+from rocmimg.system.downloads import http_session, timeouts
+from rocmimg.system.index_settings import HostSettings
+from rocmimg.system.settings import silence_limit
 
 
 class RateLimitError(ServiceError):

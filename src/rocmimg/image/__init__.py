@@ -1,0 +1,1 @@
+"""What is known about images, as data. Nothing here runs an engine."""

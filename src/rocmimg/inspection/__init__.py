@@ -1,0 +1,1 @@
+"""Learning about an image through an engine."""

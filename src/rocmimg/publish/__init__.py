@@ -1,0 +1,1 @@
+"""Building many images, and pushing them."""

@@ -1,0 +1,1 @@
+"""The files that keep pip and uv off the protected packages."""

@@ -1,0 +1,1 @@
+"""Fetching source code, and deciding which of its files go into an image."""

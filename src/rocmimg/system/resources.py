@@ -1,0 +1,16 @@
+"""Where the shipped recipes, templates and policy are."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package in a wheel; at the top of the repository in a checkout.
+_DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent.parent
+
+CONSTRAINTS = _DATA / "constraints"
+IMAGES = _DATA / "images"
+TEMPLATES = _DATA / "templates"
+PROBE = _PACKAGE / "probe"
+
+
+def builtin_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(IMAGES.glob("*.toml"), key=lambda path: path.stem)}
