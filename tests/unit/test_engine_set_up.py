@@ -8,6 +8,7 @@ import pytest
 
 from rocmimg.engine import EngineFacts, docker
 from rocmimg.engine.podman import Podman
+from rocmimg.errors import ServiceError
 from rocmimg.launch.devices import launch_warnings
 from rocmimg.launch.doctor import examine_set_up
 from rocmimg.launch.host import Host
@@ -115,3 +116,17 @@ def test_context_that_cannot_be_labelled_is_built_unconfined_with_a_warning(enfo
     assert "without SELinux confinement" in heard.warnings[0]
     write_files(enforcing, {"sys/fs/selinux/enforce": "0"})
     assert Podman("podman", "5").prepare_context([tmp_path], heard) == []
+
+
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [
+        (126, "Error: runc: error setting rlimit type 6: operation not permitted: OCI permission denied"),
+        (127, "docker: Error response from daemon: failed to create task for container: failed to start shim"),
+    ],
+)
+def test_broken_runtime_is_not_blamed_on_the_image(tmp_path, status, words):
+    program = write_files(tmp_path, {"engine": f"#!/bin/sh\necho '{words}' >&2; exit {status}\n"}) / "engine"
+    program.chmod(0o755)
+    with pytest.raises(ServiceError, match="cannot run a container"):
+        Podman(str(program), "5").run("image", ["sh"])

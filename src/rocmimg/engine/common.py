@@ -30,8 +30,8 @@ TRANSFER_PATIENCE = 5
 # The end of a progress line: a bar, a size or a time.
 _AMOUNT_SO_FAR = re.compile(r"\s+(\[[=>+ -]*\]|[\d.]+ ?[kKMGT]?i?[Bb]\b|\d+ ?s$).*")
 _ABSENT = ("no such image", "no such object", "image not known")
-# Podman gives its runtime's failure the status of a command that cannot be run.
-_RUNTIME_FAILED = re.compile(r"(?m)^Error: .*OCI permission denied")
+# Both engines may give their runtime's failure the status of a command that cannot be run.
+_RUNTIME_FAILED = re.compile(r"OCI permission denied|failed to start shim")
 _NO_SUCH_PATH = re.compile(r"(?i)could not find the file|could not be found on container|no such container:path")
 
 
