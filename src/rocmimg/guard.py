@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from rocmimg.image.inventory import BASE_FINGERPRINTS, Inventory
@@ -42,10 +43,25 @@ def constraints_for(environment: Environment, keep: Sequence[str] = (), progress
     return constraints_text(inventory.versions, protected)
 
 
-def guard(
-    environment: Environment, keep: Sequence[str] = (), progress: Progress | None = None
-) -> tuple[dict[str, str], list[str]]:
-    """Seal an environment and fingerprint it for `check`. Returns the protected versions and the files written."""
+@dataclass(frozen=True)
+class Sealed:
+    """What `guard` did."""
+
+    #: The version of each protected package.
+    protected: dict[str, str]
+    #: The settings files that it wrote.
+    files: list[str]
+
+
+def guard(environment: Environment, keep: Sequence[str] = (), progress: Progress | None = None) -> Sealed | None:
+    """Seal an environment, and fingerprint it for `check`.
+
+    One that is already guarded is left as it is, and gives None: fingerprinting it again would accept whatever has been
+    overwritten since.
+    """
+    is_guarded, _ = environment.ask("is-guarded", {})
+    if is_guarded:
+        return None
     progress = progress or Progress()
     with storage.scratch() as folder:
         inventory = take_inventory(environment, progress, folder / "fingerprints")
@@ -58,11 +74,7 @@ def guard(
         )
         files = seal.files | {str(state / EXPECTED): expectations.stored(expected, inventory).decode()}
         environment.ask("guard", {"files": files}, {BASE_FINGERPRINTS: inventory.fingerprints_of(protected)})
-    return {name: inventory.versions[name] for name in protected}, list(seal.files)
-
-
-def is_guarded(environment: Environment) -> bool:
-    return bool(environment.ask("is-guarded", {})[0])
+    return Sealed({name: inventory.versions[name] for name in protected}, list(seal.files))
 
 
 def unguard(environment: Environment) -> tuple[bool, list[str]]:

@@ -82,3 +82,23 @@ planning = together(
     click.option("--upgrade", is_flag=True, help="Forget earlier versions and commits, and take the newest."),
     click.option("--no-exclude-newer", is_flag=True, help="Ignore the recipe's exclude-newer date."),
 )
+checking = together(
+    click.option(
+        "--arch", metavar="ARCH", help="gfx942, or a product such as MI300X. By default, what it was built for."
+    ),
+    click.option("--gpu", is_flag=True, help="Also run the checks that need a GPU."),
+    click.option(
+        "--import", "imports", multiple=True, metavar="MODULE[:SYMBOL]", help="This must import too. Repeatable."
+    ),
+    skip_checks,
+    report_files,
+    as_json,
+)
+starting = together(
+    target,
+    click.argument("command", nargs=-1, metavar="[-- COMMAND...]"),
+    click.option("--smoke", is_flag=True, help="Run the recipe's smoke command."),
+    host_arch,
+    registry,
+    engine,
+)

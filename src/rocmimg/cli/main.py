@@ -1,4 +1,4 @@
-"""The entry point. Commands import what they need when they run, so that --help and `list` start at once."""
+"""The entry point: it gathers the commands, and turns errors and signals into exit codes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,28 @@ import sys
 import click
 
 from rocmimg import __version__
-from rocmimg.cli import building, checking, examining, running, shipping, terminal
+from rocmimg.cli import terminal
+from rocmimg.cli.commands.build import build
+from rocmimg.cli.commands.cache import cache
+from rocmimg.cli.commands.check import check
+from rocmimg.cli.commands.constraints import constraints
+from rocmimg.cli.commands.doctor import doctor
+from rocmimg.cli.commands.export import export
+from rocmimg.cli.commands.guard import guard
+from rocmimg.cli.commands.init import init
+from rocmimg.cli.commands.inspect import inspect
+from rocmimg.cli.commands.list import list_stacks
+from rocmimg.cli.commands.lock import lock
+from rocmimg.cli.commands.matrix import matrix
+from rocmimg.cli.commands.plan import plan
+from rocmimg.cli.commands.prune import prune
+from rocmimg.cli.commands.pull import pull
+from rocmimg.cli.commands.push import push
+from rocmimg.cli.commands.render import render
+from rocmimg.cli.commands.run import run
+from rocmimg.cli.commands.schema import schema
+from rocmimg.cli.commands.tags import tags
+from rocmimg.cli.commands.verify import verify
 
 INTERRUPTED = 130
 
@@ -22,10 +43,30 @@ def cli(debug: bool) -> None:
     """Build and check Docker images for RL training stacks on AMD ROCm bases."""
 
 
-for module in (building, checking, examining, running, shipping):
-    for value in vars(module).values():
-        if isinstance(value, click.Command):
-            cli.add_command(value)
+for command in (
+    build,
+    cache,
+    check,
+    constraints,
+    doctor,
+    export,
+    guard,
+    init,
+    inspect,
+    list_stacks,
+    lock,
+    matrix,
+    plan,
+    prune,
+    pull,
+    push,
+    render,
+    run,
+    schema,
+    tags,
+    verify,
+):
+    cli.add_command(command)
 
 
 def main(arguments: list[str] | None = None) -> int:

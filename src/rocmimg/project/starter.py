@@ -18,9 +18,21 @@ from rocmimg.policy import load_policy
 from rocmimg.project import requirements_file
 from rocmimg.project.manifest import Manifest, require_extras
 from rocmimg.project.rules import name_of
-from rocmimg.recipe.load import project_name
+from rocmimg.recipe.load import RECIPE_FILE, project_name
+from rocmimg.system import storage
 from rocmimg.system.resources import CONSTRAINTS, TEMPLATES
 from rocmimg.system.textfiles import read_text, read_toml
+
+
+def write_recipe(
+    folder: Path, extras: Sequence[str], archs: Sequence[str], base: str | None, *, overwrite: bool
+) -> Path:
+    """Write a first recipe into a project, and return its path."""
+    file = folder / RECIPE_FILE
+    if file.exists() and not overwrite:
+        raise InputError(f"{file} already exists", "Edit it, or pass --force to overwrite it.")
+    storage.write_text(file, propose_recipe(folder.resolve(), extras, archs, base))
+    return file
 
 
 def propose_recipe(folder: Path, extras: Sequence[str] = (), archs: Sequence[str] = (), base: str | None = None) -> str:

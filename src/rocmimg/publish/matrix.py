@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from rocmimg.build.job import Job
+from rocmimg.build.options import Options
 from rocmimg.image.model import PLATFORM
+from rocmimg.progress import Progress
 from rocmimg.recipe.load import Target
 
 Pairs = Sequence[tuple[Target, str]]
@@ -35,12 +37,13 @@ def buildkite(pairs: Pairs, flags: Sequence[str]) -> dict[str, Any]:
     return {"steps": steps}
 
 
-def bake(jobs: Sequence[Job], folder: Path) -> dict[str, Any]:
+def bake(pairs: Pairs, options: Options, folder: Path, progress: Progress) -> dict[str, Any]:
     """Renders each context into `folder`. The checks are stages, so they gate these builds too."""
 
     def literal(text: object) -> str:
         return str(text).replace("${", "$${").replace("%{", "%%{")
 
+    jobs = [Job(target, arch, options.with_registry(), progress) for target, arch in pairs]
     targets = {}
     for job in jobs:
         key = _key(job.target, job.arch)

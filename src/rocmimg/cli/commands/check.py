@@ -1,0 +1,34 @@
+"""`rocmimg check`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from rocmimg.cli import flags
+from rocmimg.cli.shared import conclude
+from rocmimg.cli.terminal import TerminalProgress
+
+
+@click.command()
+@flags.together(flags.checking, flags.python)
+def check(
+    arch: str | None,
+    gpu: bool,
+    imports: tuple[str, ...],
+    skip_checks: tuple[str, ...],
+    python: str | None,
+    as_json: bool,
+    junit: Path | None,
+    summary: Path | None,
+) -> int:
+    """Check the Python environment at hand."""
+    from rocmimg.system.probe_runner import LocalEnvironment
+    from rocmimg.verify import run_checks
+
+    environment = LocalEnvironment(python)
+    with TerminalProgress() as progress:
+        progress.step(f"Checking {environment.label}")
+        report = run_checks(environment, arch=arch, gpu=gpu, imports=imports, skip=skip_checks)
+    return conclude(environment.label, report, as_json, junit, summary)

@@ -1,0 +1,44 @@
+"""`rocmimg matrix`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rocmimg.cli import flags
+from rocmimg.cli.terminal import TerminalProgress, show_json, show_yaml
+
+
+@click.command()
+@click.option(
+    "--format", "kind", type=click.Choice(["github", "buildkite", "bake"]), default="github", show_default=True
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="For bake: where to render the contexts.",
+)
+@flags.together(flags.targets, flags.everything, flags.archs, flags.registry, flags.push, flags.planning)
+def matrix(
+    targets: tuple[str, ...], everything: bool, archs: tuple[str, ...], kind: str, output: Path | None, **options: Any
+) -> None:
+    """Print the builds as a GitHub Actions matrix, a Buildkite pipeline or a bake file. By default, every stack."""
+    from rocmimg.build.options import Options
+    from rocmimg.publish import batch
+    from rocmimg.publish import matrix as formats
+
+    pairs, chosen = batch.expand(targets, archs, everything or not targets), Options(**options)
+    if kind == "github":
+        show_json(formats.github(pairs), indent=None)  # one line, for $GITHUB_OUTPUT
+    elif kind == "buildkite":
+        show_yaml(formats.buildkite(pairs, chosen.as_flags()))
+    elif output is None:
+        raise click.UsageError("--format bake needs -o DIR, to render the contexts into")
+    else:
+        with TerminalProgress() as progress:
+            bake_file = formats.bake(pairs, chosen, output.absolute(), progress)
+        show_json(bake_file)

@@ -1,0 +1,29 @@
+"""`rocmimg plan`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from rocmimg.cli import flags
+from rocmimg.cli.shared import open_job
+from rocmimg.cli.terminal import say, show_json, warn
+
+
+@click.command()
+@flags.together(flags.target, flags.arch, flags.planning, flags.verbose, flags.as_json)
+def plan(target: str, arch: str, verbose: bool, as_json: bool, **options: Any) -> None:
+    """Show what a build would keep, drop, override and add, and why."""
+    from rocmimg.cli.tables import show_findings
+
+    with open_job(target, arch, options) as job:
+        planned, notes = job.plan, job.notes()
+    if as_json:
+        show_json(planned.to_json())
+    else:
+        say(f"{planned.recipe.name} for {planned.arch} on {job.base_name}")
+        say(f"Protected: {', '.join(f'{name} {planned.versions[name]}' for name in planned.protected)}\n")
+        show_findings(planned.findings, verbose)
+    for note in notes:
+        warn(note)

@@ -1,0 +1,35 @@
+"""`rocmimg prune`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from rocmimg.cli import flags
+from rocmimg.cli.terminal import printable, show_json
+
+
+@click.command()
+@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.option("-o", "--output", type=flags.FILE, help="Write this file.")
+@flags.as_json
+def prune(path: Path, output: Path | None, as_json: bool) -> None:
+    """Print a project's manifest without its CUDA builds. Needs no engine."""
+    from dataclasses import asdict
+
+    from rocmimg.project.prune import prune_path
+    from rocmimg.system import storage
+
+    pruned = prune_path(path)
+    if output:
+        storage.write_text(output, pruned.text)
+    if as_json:
+        show_json(
+            {"text": pruned.text, "changes": [{"place": place, **asdict(change)} for place, change in pruned.changes]}
+        )
+        return
+    if not output:
+        click.echo(pruned.text.encode(), nl=False)
+    for place, change in pruned.changes:
+        click.echo(printable(f"{place}: {change.action} {change.subject}: {change.reason}"), err=True)

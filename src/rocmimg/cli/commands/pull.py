@@ -1,0 +1,28 @@
+"""`rocmimg pull`."""
+
+from __future__ import annotations
+
+import click
+
+from rocmimg.cli import flags
+from rocmimg.cli.terminal import TerminalProgress, say, show_json
+
+
+@click.command()
+@click.option("-t", "--tag", help="An immutable tag from `rocmimg tags`, in place of the arch's newest.")
+@flags.together(flags.target, flags.host_arch, flags.registry, flags.engine, flags.as_json)
+def pull(
+    target: str, tag: str | None, arch: str | None, registry: str | None, engine: str | None, as_json: bool
+) -> None:
+    """Fetch a published image for this machine's GPUs."""
+    from rocmimg.engine import find_engine
+    from rocmimg.publish.targets import name_to_pull
+    from rocmimg.registry.pulling import pull_published
+
+    reference = name_to_pull(target, tag, arch, registry)
+    with TerminalProgress(verbose=True) as progress:
+        exact = pull_published(find_engine(engine), reference, progress)
+    if as_json:
+        show_json({"image": str(reference), "digest": exact.digest})
+    else:
+        say(f"{reference} is {exact.digest}")

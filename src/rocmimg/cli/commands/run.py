@@ -1,0 +1,55 @@
+"""`rocmimg run`."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import click
+
+from rocmimg.cli import flags
+from rocmimg.cli.terminal import TerminalProgress, say, warn
+
+
+@click.command()
+@click.option("--gpus", metavar="0,1|all|none", help="Which of the visible GPUs to use. By default, all.")
+@click.option("-e", "--env", multiple=True, metavar="NAME[=VALUE]", help="Set or forward a variable. Repeatable.")
+@click.option("-v", "--volume", "volumes", multiple=True, metavar="HOST:CONTAINER", help="Mount a folder. Repeatable.")
+@click.option("--network", metavar="MODE", help="The container's network.")
+@click.option("--privileged", is_flag=True, help="Give the container every privilege.")
+@click.option("--print", "only_print", is_flag=True, help="Print the command and do not run it.")
+@flags.starting
+def run(
+    target: str,
+    command: tuple[str, ...],
+    smoke: bool,
+    arch: str | None,
+    registry: str | None,
+    engine: str | None,
+    gpus: str | None,
+    env: tuple[str, ...],
+    volumes: tuple[str, ...],
+    network: str | None,
+    privileged: bool,
+    only_print: bool,
+) -> None:
+    """Start a stack or an image with this machine's GPUs."""
+    import shlex
+
+    from rocmimg.engine import find_engine
+    from rocmimg.launch.run import RunOptions
+    from rocmimg.launch.starting import Wanted, prepare_run
+
+    chosen = find_engine(engine)
+    on_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    options = RunOptions(gpus, env, volumes, network, privileged, on_terminal)
+    wanted = Wanted(target, command, smoke, arch, registry)
+    with TerminalProgress(verbose=True) as progress:
+        arguments, secrets = prepare_run(chosen, wanted, options, progress, starts_here=not only_print)
+    if only_print:
+        say(shlex.join([chosen.name, *arguments]))
+        if secrets:
+            warn(f"export {', '.join(secrets)} before running this: secrets are passed by name")
+        return
+    # In our place, so that the terminal, signals and the exit status are the container's.
+    os.execve(chosen.program, [chosen.program, *arguments], os.environ | secrets)

@@ -1,0 +1,45 @@
+"""`rocmimg verify`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from rocmimg.cli import flags
+from rocmimg.cli.shared import conclude
+from rocmimg.cli.terminal import TerminalProgress
+
+
+@click.command()
+@click.argument("image")
+@click.option("--base", metavar="IMAGE", help="Compare with this base.")
+@flags.together(flags.checking, flags.engine)
+def verify(
+    image: str,
+    arch: str | None,
+    base: str | None,
+    gpu: bool,
+    imports: tuple[str, ...],
+    skip_checks: tuple[str, ...],
+    engine: str | None,
+    as_json: bool,
+    junit: Path | None,
+    summary: Path | None,
+) -> int:
+    """Check any image, ours or not."""
+    from rocmimg.engine import find_engine
+    from rocmimg.verify import verify_image
+
+    with TerminalProgress() as progress:
+        report = verify_image(
+            find_engine(engine),
+            image,
+            arch=arch,
+            base=base,
+            gpu=gpu,
+            imports=imports,
+            skip=skip_checks,
+            progress=progress,
+        )
+    return conclude(image, report, as_json, junit, summary)

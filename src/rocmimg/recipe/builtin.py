@@ -1,0 +1,26 @@
+"""Describes the built-in stacks. It reads their files without validating them, which would be slow to import."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rocmimg.system import resources
+from rocmimg.system.textfiles import read_toml
+
+
+def describe_stacks() -> list[dict[str, Any]]:
+    """Each stack's name, archs, bases and description, and how far it was tested."""
+    stacks = []
+    for name, path in resources.builtin_recipes().items():
+        table = read_toml(path)
+        bases = table["base"]
+        stacks.append(
+            {
+                "name": name,
+                "archs": list(bases),
+                "bases": bases,
+                "tested": table["tested"],
+                "description": table["description"],
+            }
+        )
+    return stacks
