@@ -27,8 +27,9 @@ PLATFORM_FLAG = f"--platform={PLATFORM}"
 ENGINE_FAILED = 125
 #: Unpacking a layer of 20 GB is silent, so a pull or a push may be so for this many times the usual limit.
 TRANSFER_PATIENCE = 5
+_BAR = r"\[[=>+ -]+\]"
 # The end of a progress line: a bar, a size or a time.
-_AMOUNT_SO_FAR = re.compile(r"\s+(\[[=>+ -]*\]|[\d.]+ ?[kKMGT]?i?[Bb]\b|\d+ ?s$).*")
+_AMOUNT_SO_FAR = re.compile(rf"\s+({_BAR}|[\d.]+ ?[kKMGT]?i?[Bb]\b|\d+ ?s$).*")
 _ABSENT = ("no such image", "no such object", "image not known")
 # Both engines may give their runtime's failure the status of a command that cannot be run.
 _RUNTIME_FAILED = re.compile(r"OCI permission denied|failed to start shim")
@@ -121,7 +122,8 @@ class Engine(abc.ABC):
         except SilenceError as error:
             raise ServiceError(f"cannot {direction} {reference}: {error}", error.hint) from error
         if done.status:
-            output = done.last_words(5)
+            without_bars = [line for line in done.stderr.splitlines() if not re.search(_BAR, line)]
+            output = "\n".join(without_bars[-5:])
             raise ServiceError(f"cannot {direction} {reference}:\n{output}", self._transfer_hint(output, reference))
 
     def _transfer_hint(self, output: str, reference: Reference) -> str:
