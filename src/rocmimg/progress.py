@@ -15,7 +15,7 @@ class Progress:
 
 
 class Unrepeated(Progress):
-    """Passes each text on only once, for work that is done more than once in a run."""
+    """Passes each step and warning on only once, for work that is done more than once in a run."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -26,8 +26,7 @@ class Unrepeated(Progress):
             self._progress.step(text)
 
     def output(self, line: str) -> None:
-        if self._is_new(line):
-            self._progress.output(line)
+        self._progress.output(line)
 
     def warn(self, text: str) -> None:
         if self._is_new(text):

@@ -15,7 +15,7 @@ class FakeEngine:
         (folder / "fingerprints").touch()
         self.inventory = replace(modelled(), fingerprints=folder / "fingerprints")
         monkeypatch.setattr("rocmimg.build.job.find_engine", lambda _: self)
-        monkeypatch.setattr("rocmimg.build.job.take_inventory", lambda *_: self.inventory)
+        monkeypatch.setattr("rocmimg.build.planning.take_inventory", lambda *_: self.inventory)
 
     def pull(self, name, letter):
         """Point the name at an image whose digest is that letter throughout, and return the digest."""

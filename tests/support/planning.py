@@ -2,12 +2,10 @@
 
 from rocmimg.image.base import LockedBase
 from rocmimg.image.inventory import Installed, Inventory
+from rocmimg.plan.inputs import BaseFacts, PlanInputs, Reuse
 from rocmimg.plan.planner import make_plan
-from rocmimg.plan.resolver import Resolver
-from rocmimg.plan.uv import Uv
 from rocmimg.probe.inventory import marker_environment
 from rocmimg.progress import Progress
-from rocmimg.sources.fetch import Fetcher
 from rocmimg.system.index_settings import HostSettings
 from rocmimg.system.probe_runner import LocalEnvironment
 
@@ -33,11 +31,9 @@ def modelled(*dists, python="3.12.3", glibc="2.39", stock=(TORCH, TRITON)):
 
 
 def plan_on(inventory, recipe, arch="gfx942", previous=None, frozen=False, environment=None):
-    settings = HostSettings.discover()
-    resolver = Resolver(Uv(settings, inventory), recipe.exclude_newer, previous, frozen)
-    fetcher = Fetcher(settings, Progress(), previous.sources if previous else {})
-    base = LockedBase(image="localhost/modelled", id="modelled")
-    return make_plan(recipe, arch, base, environment or LocalEnvironment(), resolver, fetcher)
+    base = BaseFacts(LockedBase(image="localhost/modelled", id="modelled"), inventory)
+    inputs = PlanInputs(recipe, arch, base, HostSettings.discover(), Reuse(previous, frozen))
+    return make_plan(inputs, environment or LocalEnvironment(), Progress())
 
 
 def locked(plan):

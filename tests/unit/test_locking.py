@@ -43,7 +43,9 @@ class Project:
 
     def immutable_tag(self):
         job = Job(load_target(str(self.folder)), "gfx942", Options(registry="registry.invalid"))
-        (tag,) = [tag for tag in job.tags() if re.search(r":gfx942-\w+$", tag)]
+        (tag,) = [
+            tag for tag in job.render_to(self.folder.with_name("context")).tags if re.search(r":gfx942-\w+$", tag)
+        ]
         return tag
 
 
@@ -155,3 +157,17 @@ def test_render_leaves_a_folder_behind_a_link_as_it_was(project, tmp_path):
     assert "is now a link" in project.run("render", "-o", tmp_path / "context").err
     assert (disk / "prompts.jsonl").read_text() == "uncopied"
     assert disk.stat().st_mode & 0o7777 == 0o2770
+
+
+def test_no_answer_depends_on_what_was_asked_before(project):
+    def rendered(ask_first):
+        job = Job(load_target(str(project.folder)), "gfx942", Options(registry="registry.invalid"))
+        recipe, before = job.recipe, job.plan if ask_first else None
+        tags = job.render_to(project.folder / "context").tags
+        assert job.recipe == recipe
+        assert before is None or job.plan is before
+        return tags, sorted(path.name for path in (project.folder / "context/project").iterdir())
+
+    first = rendered(ask_first=False)
+    assert "context" not in first[1]
+    assert rendered(ask_first=True) == first

@@ -181,4 +181,4 @@ def test_readme_and_list_agree_on_how_far_each_stack_was_taken(cli):
 def test_date_makes_a_build_repeatable_only_once_it_is_over(tmp_path, days_from_now, repeatable):
     day = (datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(days_from_now)).date()
     (tmp_path / "rocmimg.toml").write_text(f'base = "localhost/base"\nexclude-newer = {day}')
-    assert Job(load_target(str(tmp_path)), "gfx942").is_repeatable is repeatable
+    assert Job(load_target(str(tmp_path)), "gfx942").locks.is_repeatable is repeatable

@@ -1,14 +1,26 @@
-"""The hash behind the immutable tag. It can be had without the base's layers, so a published image is never rebuilt."""
+"""What identifies an image: its tags, its labels, and the hash behind the immutable tag.
+
+That hash can be had without the base's layers, so a published image is never rebuilt.
+"""
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
 from rocmimg import __version__
+from rocmimg.build.locks import Locks
+from rocmimg.build.order import Order
+from rocmimg.build.planning import Planned
 from rocmimg.errors import InputError
+from rocmimg.image import labels
+from rocmimg.image.names import local_name, published_names
+from rocmimg.image.reference import Reference
+from rocmimg.plan.lock import Lock
 from rocmimg.plan.planner import project_tree
 from rocmimg.probe.fingerprints import sha256
+from rocmimg.progress import Progress
 from rocmimg.recipe.model import Recipe, Source
 from rocmimg.secrets import without_credentials
 from rocmimg.sources import git
@@ -20,6 +32,71 @@ from rocmimg.system.resources import CONSTRAINTS, TEMPLATES
 
 _NOT_OF_THE_IMAGE = {"description", "tested", "base", "arch", "reset", "extends"}
 _ADDRESSES = ("git", "rev", "path", "url", "sha256", "index")
+
+
+def tags(order: Order, inputs: str) -> list[str]:
+    """The names that a built image gets: the user's or the local one, and then those in the registry."""
+    options, name = order.options, order.recipe.name
+    names = list(options.tags) or [local_name(name, order.arch)]
+    if options.registry:
+        immutable, moving = published_names(options.registry, name, order.arch, inputs)
+        names.append(str(immutable))
+        if not options.no_moving_tag:
+            names.append(str(moving))
+    return names
+
+
+def image_labels(planned: Planned, inputs: str) -> dict[str, str]:
+    """The labels that the Dockerfile sets."""
+    plan, recipe = planned.plan, planned.order.recipe
+    assert recipe.source
+    address = recipe.source.git or recipe.source.url
+    launch = recipe.model_dump(mode="json", include={"run", "smoke"}, exclude_defaults=True, by_alias=True)
+    return {
+        labels.FORMAT: str(labels.FORMAT_VERSION),
+        labels.NAME: recipe.name,
+        labels.ARCH: plan.arch,
+        labels.INPUTS: inputs,
+        labels.VERSIONS: json.dumps({name: plan.versions[name] for name in plan.protected}),
+        labels.LAUNCH: json.dumps(launch),
+        labels.SKIPPED: ",".join(recipe.skip_checks),
+        # Only the finished checks can tell; `build` sets it, and plain `docker build` cannot.
+        labels.NOT_CHECKED: "unknown",
+        "io.rocmimg.version": __version__,
+        "org.opencontainers.image.title": recipe.name,
+        # Empty rather than absent, or the base's own would show through.
+        "org.opencontainers.image.source": without_credentials(address) if address and ":" in address else "",
+        "org.opencontainers.image.revision": _revision_of(plan.source) or "",
+        "org.opencontainers.image.base.name": str(Reference.parse(planned.base.name)),
+        "org.opencontainers.image.base.digest": planned.base.digest or "",
+    }
+
+
+def inputs_before_planning(locks: Locks, base: str, progress: Progress) -> str:
+    """The hash of a repeatable order, on the base with this digest or id."""
+    order = locks.order
+    fetcher = Fetcher(order.settings, progress, locks.previous.sources if locks.previous else {})
+    return inputs_digest(order.recipe, order.arch, base, fetcher, locks.committed.dumps() if locks.committed else None)
+
+
+def planned_inputs(planned: Planned, progress: Progress) -> str:
+    """The hash of a plan. It equals `inputs_before_planning` unless the plan holds what could not be known then."""
+    order, lock = planned.order, _lock_to_hash(planned)
+    fetcher = Fetcher(order.settings, progress, planned.plan.lock.sources)
+    base = planned.base.digest or planned.base.image.id
+    return inputs_digest(order.recipe, order.arch, base, fetcher, lock.dumps() if lock else None)
+
+
+def _lock_to_hash(planned: Planned) -> Lock | None:
+    locks, plan = planned.locks, planned.plan
+    if locks.committed == plan.lock:
+        return locks.committed
+    if locks.committed or not locks.is_repeatable:
+        return plan.lock
+    payloads = [package.payload for package, _ in plan.wants.direct.values()]
+    commits = [tree.revision for tree in payloads if isinstance(tree, Tree)]
+    follows_a_branch = any(pin in commits and not name.endswith(pin) for name, pin in plan.lock.sources.items())
+    return plan.lock if follows_a_branch else None
 
 
 def inputs_digest(recipe: Recipe, arch: str, base: str, fetcher: Fetcher, lock: str | None) -> str:
@@ -60,7 +137,7 @@ def _file_digest(path: Path) -> str:
     return sha256(str(path))
 
 
-def revision_of(source: Tree | Path) -> str | None:
+def _revision_of(source: Tree | Path) -> str | None:
     if not isinstance(source, Tree):
         return None
     return source.revision or (git.head(source.root) if source.live else None)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocmimg.build.options import Options
+from rocmimg.build.order import Order
 from rocmimg.engine import BuildRequest, Engine
 from rocmimg.errors import BuildError, RocmimgError, ServiceError
 from rocmimg.image.report import CheckFailedError, CheckResult, Report
@@ -19,7 +19,6 @@ from rocmimg.progress import Progress
 from rocmimg.render.context import Files, synchronise
 from rocmimg.render.dockerfile import FOLDERS
 from rocmimg.system import storage
-from rocmimg.system.index_settings import HostSettings
 
 LINES_SHOWN = 25
 LINES_KEPT = 5000
@@ -30,24 +29,30 @@ _NETWORK = re.compile(r"Failed to fetch|error sending request|Temporary failure 
 _NO_NETWORK = re.compile(r"network bridge not found|netavark|slirp4netns|pasta failed")
 
 
-@dataclass
-class Runner:
-    engine: Engine
-    settings: HostSettings
-    options: Options
-    progress: Progress
-    key: str
+def _name_in_cache(order: Order) -> str:
+    return f"{order.recipe.name}-{order.arch}-{order.key}"
 
-    @property
-    def log(self) -> Path:
-        return storage.cache_dir("logs") / f"{self.key}.log"
+
+def log_path(order: Order) -> Path:
+    """Where the engine's output for this order is kept."""
+    return storage.cache_dir("logs") / f"{_name_in_cache(order)}.log"
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Builds one order's contexts with an engine."""
+
+    engine: Engine
+    order: Order
+    progress: Progress
 
     @contextlib.contextmanager
     def context(self, files: Files, purpose: str = "image") -> Iterator[Callable[[Mapping[str, str]], str]]:
         """Gives a function that builds with extra labels. The folder is kept, so the engine is sent only changes."""
-        folder, options = storage.cache_dir("contexts") / f"{self.key}-{purpose}", self.options
+        options, key = self.order.options, _name_in_cache(self.order)
+        folder = storage.cache_dir("contexts") / f"{key}-{purpose}"
         record = folder.with_name(f"{folder.name}.result")
-        with storage.locked(folder.with_name(self.key)), storage.scratch() as private:
+        with storage.locked(folder.with_name(key)), storage.scratch() as private:
             # Taken away first, so that a crash cannot leave it beside a context that it did not come from.
             last = record.read_text("ascii", "replace") if record.exists() else ""
             record.unlink(missing_ok=True)
@@ -55,7 +60,7 @@ class Runner:
                 last = ""
             else:
                 storage.write_text(record, last)
-            secrets = self.settings.build_secrets(private, usable_cpus())  # a daemon cannot see our CPU quota
+            secrets = self.order.settings.build_secrets(private, usable_cpus())  # a daemon cannot see our CPU quota
             flags = self.engine.prepare_context([folder / name for name in FOLDERS], self.progress)
             started = False
 
@@ -66,7 +71,7 @@ class Runner:
                 if known and labels.items() <= known.labels.items():
                     return known.id
                 if not started:
-                    self.log.write_bytes(b"")
+                    log_path(self.order).write_bytes(b"")
                     started = True
                 request = BuildRequest(
                     folder,
@@ -86,7 +91,7 @@ class Runner:
     def _build(self, request: BuildRequest) -> str:
         lines: deque[str] = deque(maxlen=LINES_KEPT)
         announced: set[str] = set()
-        with self.log.open("a", encoding="utf-8", buffering=1) as log:
+        with log_path(self.order).open("a", encoding="utf-8", buffering=1) as log:
 
             def note(line: str) -> None:
                 log.write(f"{line}\n")
@@ -102,7 +107,7 @@ class Runner:
                 raise self._diagnosis(list(lines)) from None
 
     def _diagnosis(self, lines: list[str]) -> RocmimgError:
-        where = f"The full log is {self.log}."
+        where = f"The full log is {log_path(self.order)}."
         parsed = [(match[1], line[match.end() :]) if (match := _PREFIX.match(line)) else ("", line) for line in lines]
         if any("no space left on device" in line.lower() for line in lines):
             return ServiceError(

@@ -18,7 +18,7 @@ from rocmimg.engine.facts import EngineFacts
 from rocmimg.errors import BuildError, InputError, ServiceError, SilenceError
 from rocmimg.image.model import PLATFORM, Image
 from rocmimg.image.reference import Reference
-from rocmimg.progress import Progress, Unrepeated
+from rocmimg.progress import Progress
 from rocmimg.system import process, storage
 from rocmimg.system.settings import silence_limit
 
@@ -108,10 +108,13 @@ class Engine(abc.ABC):
     def transfer(self, direction: str, reference: Reference, progress: Progress) -> None:
         """`direction` is "pull" or "push"."""
         progress.step(f"{direction.capitalize()}ing {reference}")
-        stages = Unrepeated(progress)
+        stages: set[str] = set()
 
         def note(line: str) -> None:
-            stages.output(_AMOUNT_SO_FAR.sub("", line))
+            stage = _AMOUNT_SO_FAR.sub("", line)
+            if stage not in stages:
+                stages.add(stage)
+                progress.output(stage)
 
         # Off a terminal an engine says nothing for the whole of a layer, which may take an hour.
         command = [self.program, direction, *self._transfer_flags(reference), str(reference)]

@@ -60,6 +60,11 @@ class Plan:
     def replaced_by_steps(self) -> list[str]:
         return replaced_by_steps(self.recipe)
 
+    @property
+    def warnings(self) -> list[str]:
+        """The findings that the user should read."""
+        return [f"{finding.subject}: {finding.reason}" for finding in self.findings if finding.warning]
+
     def expand(self, text: str) -> str:
         """Fill in a recipe's placeholders. Any other braces are text."""
         values = {"arch": self.arch, "site-packages": self.inventory.site_packages, "workdir": self.workdir}

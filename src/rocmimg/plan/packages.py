@@ -144,7 +144,7 @@ def build_env(recipe: Recipe, arch: str | None) -> dict[str, str]:
     }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Workshop:
     """Fetches packages, asks their build backends questions, and locks their build requirements."""
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from rocmimg.errors import InputError, RefusedError, nearest
-from rocmimg.image.base import LockedBase
 from rocmimg.image.inventory import Inventory
 from rocmimg.plan.components import (
     PlannedComponent,
@@ -15,16 +14,18 @@ from rocmimg.plan.components import (
     require_declared_replacements,
     settle_flash_attn,
 )
-from rocmimg.plan.lock import Lock, Resolution
+from rocmimg.plan.inputs import PlanInputs
+from rocmimg.plan.lock import Lock
 from rocmimg.plan.model import Plan
 from rocmimg.plan.packages import Workshop, is_wheel, require_python
 from rocmimg.plan.resolve import Solver
-from rocmimg.plan.resolver import Resolver, stale_lock
+from rocmimg.plan.resolver import stale_lock
 from rocmimg.plan.stubs import with_aliases
 from rocmimg.plan.summary import base_findings, with_versions
 from rocmimg.plan.wants import Collector
 from rocmimg.policy import load_policy
 from rocmimg.probe.requirements import satisfies
+from rocmimg.progress import Progress
 from rocmimg.project import findings
 from rocmimg.project.findings import Finding
 from rocmimg.project.rules import Rules, by_name, shown
@@ -35,17 +36,16 @@ from rocmimg.sources.tree import Tree
 from rocmimg.system.probe_runner import Environment
 
 
-def make_plan(
-    recipe: Recipe,
-    arch: str,
-    base: LockedBase,
-    environment: Environment,
-    resolver: Resolver,
-    fetcher: Fetcher,
-    torch: Resolution | None = None,
-) -> Plan:
-    """`resolver` carries the base's inventory, and `environment` runs build backends in the base."""
-    whole_base = resolver.uv.inventory
+def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) -> Plan:
+    """Decide everything that a build will do. `environment` runs build backends in the base.
+
+    No argument is changed: the resolver and the fetcher are made here, and what they found is in the plan.
+    """
+    recipe, arch = inputs.recipe, inputs.arch
+    base, whole_base, torch = inputs.base.locked, inputs.base.inventory, inputs.base.torch
+    previous = inputs.reuse.previous
+    resolver = inputs.new_resolver()
+    fetcher = Fetcher(inputs.settings, progress, previous.sources if previous else {})
     whole_base.require_rocm(base.image)
     recipe, notes = settle_flash_attn(recipe, whole_base)
     require_declared_replacements(recipe, whole_base)
@@ -57,14 +57,14 @@ def make_plan(
     workshop = Workshop(resolver, fetcher, environment, _rules(recipe, inventory, []), arch)
     source = _project_source(recipe, workshop)
     components = [plan_component(component, workshop, source) for component in recipe.components]
-    workshop.rules = _rules(recipe, inventory, components)
+    workshop = replace(workshop, rules=_rules(recipe, inventory, components))
     assert recipe.source
     wants = Collector(workshop).collect(source, recipe.source.subdirectory)
     # An image that we built can be a base: the project's older copy in it is not to be protected.
     if outdated := set(wants.local).intersection(inventory.distributions):
         gone |= _outdated_copies(outdated, inventory)
         inventory = whole_base.without(gone)
-        workshop.rules = _rules(recipe, inventory, components)
+        workshop = replace(workshop, rules=_rules(recipe, inventory, components))
     _require_harmless(recipe, workshop.rules)
     resolver.uv = replace(resolver.uv, inventory=inventory)
     resolution = Solver(workshop, wants, [component.metadata for component in components]).run()
@@ -89,8 +89,8 @@ def make_plan(
         resolution=resolution,
         builds=workshop.builds,
     )
-    if resolver.frozen and resolver.previous:
-        _require_same(resolver.previous, lock)
+    if inputs.reuse.frozen and previous:
+        _require_same(previous, lock)
 
     versions = inventory.versions | {package.name: package.version for package in resolution.packages}
     versions |= {
@@ -108,20 +108,21 @@ def make_plan(
         *(torch.findings if torch else ()),
     ]
     protected = sorted({*inventory.protected(recipe.keep), *(component.recipe.name for component in components)})
+    torch_is_new = torch is not None and torch != (previous.torch if previous else None)
     return Plan(
-        recipe,
-        arch,
-        whole_base,
-        lock,
-        source,
-        wants,
-        components,
-        from_source,
-        removed,
-        versions,
-        protected,
-        rows,
-        resolver.asked_index,
+        recipe=recipe,
+        arch=arch,
+        inventory=whole_base,
+        lock=lock,
+        source=source,
+        wants=wants,
+        components=components,
+        from_source=from_source,
+        removed=removed,
+        versions=versions,
+        protected=protected,
+        findings=rows,
+        is_fresh=resolver.asked_index or torch_is_new,
     )
 
 

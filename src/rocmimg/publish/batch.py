@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from rocmimg.build import identity
 from rocmimg.build.job import Job
 from rocmimg.build.options import Options
+from rocmimg.build.runner import log_path
 from rocmimg.errors import InputError, RocmimgError, ServiceError
 from rocmimg.image.names import published_names
 from rocmimg.image.reference import Reference
@@ -81,12 +83,12 @@ def _current_base_digest(job: Job) -> str | None:
     """What the base's name stands for in its registry. None leaves it to the image that the engine has or pulls."""
     from rocmimg.registry.client import Client
 
-    base = Reference.parse(job.base_name)
+    base = Reference.parse(job.order.base_name)
     if base.is_local:
         return None
-    if pinned := job.locked_base_digest or base.digest:
+    if pinned := job.locks.base_digest or base.digest:
         return pinned
-    if job.engine.inspect(job.base_name) and obtain(job.engine, job.base_name, job.progress).is_only_here:
+    if job.engine.inspect(job.order.base_name) and obtain(job.engine, job.order.base_name, job.progress).is_only_here:
         return None
     try:
         return Client(base.registry, job.progress).digest(base)
@@ -95,18 +97,24 @@ def _current_base_digest(job: Job) -> str | None:
         return None
 
 
-def _already_published(job: Job) -> list[str]:
-    """The tags under which the registry has these very inputs. The base is looked up, and not pulled."""
+def _may_be_skipped(job: Job) -> bool:
     options = job.options
-    may_skip = (options.push or options.skip_published) and not options.tags  # a --tag needs an image to go on
-    if not (options.registry and may_skip and job.is_repeatable):
-        return []
+    if options.tags or not options.registry:  # a --tag needs an image to go on
+        return False
+    return (options.push or options.skip_published) and job.locks.is_repeatable
+
+
+def _published_tags(job: Job) -> list[str]:
+    """The tags under which the registry has this job's very inputs. A base with a known digest is not pulled."""
     from rocmimg.publish.publishing import move_tag, published_digest
 
-    digest = _current_base_digest(job)
-    # Should it come to a build, it is on the base that was hashed, whatever this machine has under that tag.
-    job.options = replace(options, base_digest=digest)
-    inputs = job.inputs_digest(digest or job.base.digest or job.base.image.id, job.committed_lock)
+    options = job.options
+    assert options.registry
+    base = options.base_digest
+    if base is None:
+        here = obtain(job.engine, job.order.base_name, job.progress, job.locks.base_digest)
+        base = here.digest or here.image.id
+    inputs = identity.inputs_before_planning(job.locks, base, job.said_once)
     immutable, moving = published_names(options.registry, job.recipe.name, job.arch, inputs)
     published = published_digest(immutable, job.progress, pushing=options.push)
     if not published:
@@ -121,15 +129,21 @@ def build_one(target: Target, arch: str, options: Options, progress: Progress) -
     outcome, start = Outcome(target.name, arch), time.monotonic()
     try:
         job = Job(target, arch, options, progress)
-        if published := _already_published(job):
+        published = []
+        if _may_be_skipped(job):
+            # Should it come to a build, it is on the base that was hashed, whatever this machine has under that tag.
+            job = Job(target, arch, replace(options, base_digest=_current_base_digest(job)), progress)
+            published = _published_tags(job)
+        if published:
             outcome.status, outcome.tags = SKIPPED, published
         else:
             if options.push and options.registry:
                 from rocmimg.publish.publishing import warn_of_large_base
 
-                warn_of_large_base(Reference.parse(job.base_name), options.registry.partition("/")[0], progress)
-            job.warn_of_findings()
-            outcome.log = job.log
+                warn_of_large_base(Reference.parse(job.order.base_name), options.registry.partition("/")[0], progress)
+            for warning in job.resolve().plan.warnings:
+                progress.warn(warning)
+            outcome.log = log_path(job.order)
             built = job.build()
             outcome.id, outcome.tags, outcome.report = built.id, built.tags, built.report
             if options.push:

@@ -47,9 +47,9 @@ def bake(pairs: Pairs, options: Options, folder: Path, progress: Progress) -> di
     targets = {}
     for job in jobs:
         key = _key(job.target, job.arch)
-        job.render_to(folder / key)
-        entry: dict[str, Any] = {"context": literal(folder / key), "tags": job.tags(), "platforms": [PLATFORM]}
-        entry["secret"] = list(map(literal, job.lasting_secrets()))
+        rendered = job.render_to(folder / key)
+        entry: dict[str, Any] = {"context": literal(folder / key), "tags": rendered.tags, "platforms": [PLATFORM]}
+        entry["secret"] = list(map(literal, rendered.secrets))
         targets[key] = entry | ({"network": job.options.network} if job.options.network else {})
     return {"group": {"default": {"targets": list(targets)}}, "target": targets}
 

@@ -16,7 +16,8 @@ from rocmimg.cli.terminal import say, show_json
 def lock(target: str, arch: str, as_json: bool, **options: Any) -> None:
     """Write the lock and the constraints."""
     with open_job(target, arch, options) as job:
-        job.warn_of_findings()
+        for warning in job.resolve().plan.warnings:
+            job.progress.warn(warning)
         lock_file, constraints = job.write_lock()
     if as_json:
         show_json({"lock": str(lock_file), "constraints": str(constraints)})

@@ -18,12 +18,12 @@ def plan(target: str, arch: str, verbose: bool, as_json: bool, **options: Any) -
     from rocmimg.cli.tables import show_findings
 
     with open_job(target, arch, options) as job:
-        planned, notes = job.plan, job.notes()
+        planned = job.resolve().plan
     if as_json:
         show_json(planned.to_json())
     else:
-        say(f"{planned.recipe.name} for {planned.arch} on {job.base_name}")
+        say(f"{planned.recipe.name} for {planned.arch} on {job.order.base_name}")
         say(f"Protected: {', '.join(f'{name} {planned.versions[name]}' for name in planned.protected)}\n")
         show_findings(planned.findings, verbose)
-    for note in notes:
+    for note in job.locks.notes(planned):
         warn(note)

@@ -22,10 +22,10 @@ def render(target: str, arch: str, output: Path, as_json: bool, **options: Any) 
     import shlex
 
     with open_job(target, arch, options) as job:
-        job.render_to(output)
-        job.warn_of_findings()
-        command = job.command_for(output)
+        rendered = job.render_to(output)
+        for warning in rendered.plan.warnings:
+            job.progress.warn(warning)
     if as_json:
-        show_json({"context": str(output.absolute()), "command": command})
+        show_json({"context": str(output.absolute()), "command": rendered.command})
     else:
-        say(shlex.join(command))
+        say(shlex.join(rendered.command))

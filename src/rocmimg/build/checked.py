@@ -1,0 +1,46 @@
+"""Builds a context, labels the image with the checks that did not run, and tags it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from rocmimg.build.runner import Runner
+from rocmimg.image import labels
+from rocmimg.image.report import Report
+from rocmimg.inspection.reports import note_own_build, read_image_report
+from rocmimg.plan.model import Plan
+from rocmimg.render.context import Files
+from rocmimg.system import storage
+
+
+def build_checked(runner: Runner, plan: Plan, files: Files, tags: Sequence[str]) -> tuple[str, Report]:
+    """Return the image's id and its report. A failed step or check raises before anything is tagged.
+
+    A label cannot come from a step of the same build. So the label of unrun checks is guessed, and if the report shows
+    that the guess was wrong, the image is built again from the cache. The right value is kept for the next time.
+    """
+    guess = _likely_not_checked(plan)
+    memory = storage.cache_dir("locks") / f"{runner.order.key}-{storage.digest(guess)[:8]}.not-checked"
+    if memory.exists():
+        guess = ",".join(re.findall(r"[\w-]+", memory.read_text("ascii", "ignore")))
+    with runner.context(files) as build:
+        image = build({labels.NOT_CHECKED: guess})
+        report = read_image_report(runner.engine, image)
+        actual = ",".join(report.not_checked)
+        if actual != guess:
+            storage.write_text(memory, actual)
+            image = build({labels.NOT_CHECKED: actual})
+        for tag in tags:
+            runner.engine.tag(image, tag)
+    note_own_build(image)
+    return image, report
+
+
+def _likely_not_checked(plan: Plan) -> str:
+    likely = set(plan.recipe.skip_checks)
+    if plan.recipe.gpu_imports:
+        likely.add("gpu-imports")
+    if "flash-attn" not in plan.versions:
+        likely.add("flash-attn")
+    return ",".join(sorted(likely))

@@ -1,0 +1,50 @@
+"""Gathers what the planner needs from the engine, and runs it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from rocmimg.build.locks import Locks
+from rocmimg.build.order import Order
+from rocmimg.build.runner import Runner
+from rocmimg.engine import Engine
+from rocmimg.image.base import Base
+from rocmimg.inspection.base import obtain, pinned_for_build
+from rocmimg.inspection.environments import ImageEnvironment
+from rocmimg.inspection.inventory import take_inventory
+from rocmimg.plan.inputs import BaseFacts, PlanInputs
+from rocmimg.plan.model import Plan
+from rocmimg.plan.planner import make_plan
+from rocmimg.plan.torch_index import plan_torch
+from rocmimg.plan.uv import Uv
+from rocmimg.progress import Progress
+from rocmimg.render.dockerfile import render_torch_base
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A plan, with the order, the locks and the base that it was made from."""
+
+    order: Order
+    locks: Locks
+    base: Base
+    plan: Plan
+
+
+def plan_order(order: Order, locks: Locks, engine: Engine, progress: Progress) -> Planned:
+    """Pull and inventory the base, and plan on it. A base without torch is first given one, in an image of its own."""
+    base = obtain(engine, order.base_name, progress, order.options.base_digest or locks.base_digest)
+    environment = ImageEnvironment(engine, base.image, order.base_name)
+    locked_base = base.locked(locks.committed.base if locks.committed else None)
+    facts = BaseFacts(locked_base, take_inventory(environment, progress))
+    inputs = PlanInputs(order.recipe, order.arch, facts, order.settings, locks.reuse)
+    if order.recipe.torch and "torch" not in facts.inventory.distributions:
+        torch = plan_torch(order.recipe, inputs.new_resolver())
+        files = render_torch_base(base, torch, Uv(order.settings, facts.inventory))
+        with pinned_for_build(base, engine), Runner(engine, order, progress).context(files, "torch") as build:
+            with_torch = engine.require(build({}))
+        environment = ImageEnvironment(engine, with_torch, f"{order.base_name} with torch")
+        inputs = replace(inputs, base=BaseFacts(locked_base, take_inventory(environment, progress), torch))
+    plan = make_plan(inputs, environment, progress)
+    locks.remember(plan.lock)
+    return Planned(order, locks, base, plan)
