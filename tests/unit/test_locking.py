@@ -171,3 +171,16 @@ def test_no_answer_depends_on_what_was_asked_before(project):
     first = rendered(ask_first=False)
     assert "context" not in first[1]
     assert rendered(ask_first=True) == first
+
+
+def test_lock_cannot_point_the_cache_at_a_folder_of_the_users(project, tmp_path):
+    commit(tmp_path / "fork", project_files("app"))
+    source, theirs = (
+        f"--source={(tmp_path / 'fork').as_uri()}@main",
+        write_files(tmp_path / "theirs", {"notes": "keep"}),
+    )
+    project.run("lock", source)
+    lock = json.loads(project.lock.read_text())
+    project.lock.write_text(json.dumps(lock | {"sources": dict.fromkeys(lock["sources"], str(theirs))}))
+    assert "is damaged at sources" in project.run("plan", source, status=2).err
+    assert (theirs / "notes").read_text() == "keep"

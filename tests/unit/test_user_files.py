@@ -13,6 +13,7 @@ from rocmimg.image.report_formats import write_report_files
 from rocmimg.render.context import synchronise
 from rocmimg.render.dockerfile import FOLDERS, MARKER, require_safe_output
 from rocmimg.sources.tree import Tree
+from rocmimg.system import storage
 from tests.support.packages import write_files
 from tests.support.repositories import commit, git
 from tests.support.stacks import patch_adding
@@ -180,3 +181,13 @@ def test_output_that_is_a_pipe_is_written_to(cli, tmp_path):
         cli("prune", tmp_path, "-o", pipe)
         assert reader.read() == b"six\n"
     assert stat.S_ISFIFO(pipe.lstat().st_mode)
+
+
+@pytest.mark.parametrize("name", ["{home}/theirs", "../theirs", "steps/../../theirs", ".."])
+def test_no_name_leads_out_of_a_context_or_the_cache(tmp_path, name):
+    name, before = name.format(home=tmp_path), snapshot(write_files(tmp_path, {"theirs/notes": "keep"}))
+    with pytest.raises(InputError, match="outside the build's context"):
+        synchronise(tmp_path / "context", {name: b""}, ["steps"])
+    with pytest.raises(InputError, match="cannot name an entry"):
+        storage.cached_folder("test", name, lambda _: None)
+    assert snapshot(tmp_path) == before

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from rocmimg.errors import InputError
 from rocmimg.image.base import LockedBase
@@ -56,7 +56,7 @@ class Lock(_Record):
     arch: str
     base: LockedBase
     #: The commit for each git ref, and the hash for each download.
-    sources: dict[str, str] = {}
+    sources: dict[str, Annotated[str, StringConstraints(pattern=r"^[0-9a-f]+$")]] = {}
     #: What goes into a base that has no torch.
     torch: Resolution | None = None
     resolution: Resolution

@@ -35,6 +35,8 @@ def synchronise(folder: Path, files: Files, managed: Collection[str]) -> bool:
     both size and mtime.
     """
     subfolders = {*managed, *folders_of(files)}
+    if outside := [name for name in files if name.startswith("/") or ".." in name.split("/")]:
+        raise InputError(f"{outside[0]} would be outside the build's context", "Check the lock for that name.")
     if clashes := subfolders.intersection(files):
         raise InputError(f"{min(clashes)} would be both a file and a folder", "Check that path in the source.")
     folder.mkdir(parents=True, exist_ok=True)

@@ -91,9 +91,16 @@ def append_text(path: Path, text: str) -> None:
         file.write(text)
 
 
+def _entry(kind: str, name: str) -> Path:
+    """The path of a cache entry. Entries are deleted and written over, so none may lie outside its folder."""
+    if name in ("", ".", "..") or "/" in name:
+        raise InputError(f"{name!r} cannot name an entry of the cache", "Check the recipe and the lock for that text.")
+    return cache_dir(kind) / name
+
+
 def cached_json(kind: str, key: str, compute: Callable[[], Any]) -> Any:
     """An entry carries its own hash, so a damaged one is computed again rather than believed."""
-    path = cache_dir(kind) / f"{key}.json"
+    path = _entry(kind, f"{key}.json")
     with locked(path):  # whoever comes second waits for the first one's answer
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             entry = json.loads(path.read_bytes())
@@ -106,7 +113,7 @@ def cached_json(kind: str, key: str, compute: Callable[[], Any]) -> Any:
 
 def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
     """A folder that is filled once. It is filled again if a file has since been added, lost or written to."""
-    folder = cache_dir(kind) / key
+    folder = _entry(kind, key)
     seal = folder.with_name(f"{key}.contents")
     with locked(folder):
         if not (folder.is_dir() and seal.exists() and seal.read_bytes() == _listing(folder)):
