@@ -12,7 +12,7 @@ demo: $(VENV)/ready
 
 test: lint
 	$(PYTHON) -m compileall -q src
-	GIT_ALLOW_PROTOCOL=file $(WITH_ENGINE) --everything -- $(PYTHON) -m pytest -n 3 --dist=loadgroup --durations=10 $(PYTEST_ARGS)
+	GIT_ALLOW_PROTOCOL=file $(WITH_ENGINE) --everything -- $(PYTHON) -m pytest -n 3 --maxschedchunk=1 --durations=10 $(PYTEST_ARGS)
 
 test-unit: $(VENV)/ready
 	$(PYTHON) -m pytest tests/unit -q -n 2

@@ -55,7 +55,7 @@ def trl():
     return rocmimg("build", "trl", *TRL_FLAGS, "-t", image, "--json").json["images"][0] | {"image": image}
 
 
-@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ENGINES])
+@pytest.fixture(scope="module", params=ENGINES)
 def user(request):
     """Each engine in turn. The folder is not pytest's, which an ordinary user could not enter."""
     folder = Path(tempfile.mkdtemp(prefix="rocmimg-test-"))

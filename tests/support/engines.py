@@ -49,8 +49,8 @@ class EngineUser:
         return json.loads(self.call("image", "inspect", image))[0]
 
     def import_tiny_base(self, name):
-        """The label makes it an image of its own, whose layers no earlier build has cached."""
-        changes = [f"--change={line}" for line in (*tiny.SETTINGS, f"LABEL test={os.urandom(4).hex()}")]
+        """The variable makes it an image of its own, on which no earlier build has cached a step."""
+        changes = [f"--change={line}" for line in (*tiny.SETTINGS, f"ENV TEST_RUN={os.urandom(4).hex()}")]
         with tiny.ARCHIVE.open("rb") as archive:
             execute(*self._start({}), self.program, "import", *changes, "-", name, stdin=archive)
         return name
