@@ -14,6 +14,7 @@ from rocmimg.errors import InputError, ServiceError
 from rocmimg.image.model import Image
 from rocmimg.image.reference import Reference
 from rocmimg.image.registry_config import find_registry
+from rocmimg.inspection.base import obtain
 from rocmimg.publish.publishing import published_digest, warn_of_large_base, warn_of_large_layers
 from rocmimg.registry.client import INDEXES, MANIFESTS, Client, RemoteImage
 from rocmimg.registry.pulling import require_room
@@ -260,3 +261,21 @@ def test_base_layer_over_the_limit_is_named_before_the_build(servers, size, warn
     assert registry.seen == []
     warn_of_large_base(base, "ghcr.io", heard)
     assert ["a layer of 20.0 GB" in warning for warning in heard.warnings] == [True] * warnings
+
+
+class PodmanWithTwoDigests:
+    """It already had the image from elsewhere, so after a pull it lists that digest too."""
+
+    name = "podman"
+
+    def __init__(self, base):
+        self.image = Image("id", [str(base.at(f"sha256:{letter * 64}")) for letter in "ab"], [], {}, {}, "")
+        self.inspect = self.transfer = self.came_from_registry = lambda *_: None
+        self.require = lambda _: self.image
+
+
+@pytest.mark.parametrize("letter", "ab")
+def test_base_is_pinned_by_the_digest_that_its_registry_has(servers, letter):
+    registry, digest = servers[0], f"sha256:{letter * 64}"
+    registry.routes[f"/v2/app/manifests/{digest}"] = (200, {"Docker-Content-Digest": digest}, b"")
+    assert obtain(PodmanWithTwoDigests(registry.app), str(registry.app), Listener()).digest == digest

@@ -53,8 +53,9 @@ def _pull(engine: Engine, name: str, progress: Progress) -> Image:
 
     pull_checked(engine, reference, progress)
     image = engine.require(str(reference))
-    for pulled in _names_by_digest(image, reference):
-        _seen_in_registry(pulled).touch()
+    names = _names_by_digest(image, reference)
+    if len(names) == 1:  # of several, some may be left from when Podman had the image under another name
+        _seen_in_registry(names[0]).touch()
     return image
 
 
