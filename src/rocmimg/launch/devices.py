@@ -57,9 +57,14 @@ def rootless_obstacle(host: Host, engine: EngineFacts) -> tuple[str, str] | None
     return "rootless Docker cannot give a container the GPUs' group", f"{cure}."
 
 
+def selinux_confines(engine: EngineFacts) -> bool:
+    """Whether the engine labels its containers, and SELinux enforces those labels."""
+    return engine.selinux and selinux.is_enforcing()
+
+
 def selinux_obstacle(engine: EngineFacts) -> tuple[str, str] | None:
     """Why a container that SELinux confines cannot open the GPUs, and the cure."""
-    if not engine.selinux or not selinux.is_enforcing() or selinux.containers_may_use_devices():
+    if not selinux_confines(engine) or selinux.containers_may_use_devices():
         return None
     return "SELinux keeps confined containers from the GPUs", "Run `sudo setsebool -P container_use_devices on`."
 
@@ -68,12 +73,12 @@ def launch_warnings(host: Host, engine: EngineFacts, flags: Sequence[str]) -> li
     """What the user should hear before a container is started with these flags."""
     has_gpus = f"--device={KFD}" in flags
     obstacles = [rootless_obstacle(host, engine)] if has_gpus else []
-    if "--ipc=host" in flags and "--privileged" not in flags:
-        if engine.selinux and selinux.is_enforcing():
+    if selinux_confines(engine) and "--privileged" not in flags:
+        if "--ipc=host" in flags:
             reason = f"with --ipc=host, {engine.name} runs the container without SELinux confinement"
             obstacles.append((reason, "To keep it, set `shm-size` in the recipe's [run] table."))
-    elif has_gpus and "--privileged" not in flags:
-        obstacles.append(selinux_obstacle(engine))
+        elif has_gpus:
+            obstacles.append(selinux_obstacle(engine))
     return [f"{reason}. {cure}" for reason, cure in filter(None, obstacles)]
 
 

@@ -12,11 +12,10 @@ from pathlib import Path
 
 from rocmimg.engine import BuildRequest, EngineFacts, find_engine
 from rocmimg.errors import RocmimgError
-from rocmimg.launch.devices import KFD, rootless_obstacle, selinux_obstacle
+from rocmimg.launch.devices import KFD, rootless_obstacle, selinux_confines, selinux_obstacle
 from rocmimg.launch.host import HIP_MASK, ROCR_MASK, Host
 from rocmimg.launch.run import DEFAULT_LIMITS
 from rocmimg.probe.checks.model import FAILED, NOT_CHECKED, PASSED, WARNING
-from rocmimg.system import selinux
 
 # A serving base with a project on top takes about 75 GB.
 COMFORTABLE_BYTES = 100e9
@@ -81,7 +80,7 @@ def _rootless(facts: EngineFacts, host: Host) -> Diagnosis:
 
 
 def _selinux(facts: EngineFacts) -> Diagnosis:
-    if not facts.selinux or not selinux.is_enforcing():
+    if not selinux_confines(facts):
         return Diagnosis("selinux", PASSED, "it does not confine this engine's containers")
     if obstacle := selinux_obstacle(facts):
         return Diagnosis("selinux", WARNING, *obstacle)
