@@ -61,7 +61,9 @@ def new_bytes(before, image):
     """The uncompressed size of the history entries from the first one that differs."""
     after = docker("history", "--human=false", "--no-trunc", "--format={{.Size}}", image).split()
     old, new = before["RootFS"]["Layers"], inspect(image)["RootFS"]["Layers"]
-    changed = len(new) - len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False))))
+    changed = len(new) - len(
+        list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False)))
+    )
     return sum([size for size in map(int, after) if size][:changed])
 
 
@@ -75,7 +77,9 @@ def one_round(stack, folder, samples):
 
     def build(who, measure):
         if who == "ours":
-            seconds, ran = timed(ROCMIMG, "build", *flags, "--network=host", "--json", "-t", made[-1], env=env)
+            seconds, ran = timed(
+                ROCMIMG, "build", *flags, "--network=host", "--json", "-t", made[-1], env=env
+            )
             steps = step_seconds(ran.json["images"][0]["log"]) if measure != "unchanged" else {}
             if steps:
                 first_step = re.search(r"\[ *([\d.]+)s\] (Installing|Building)", ran.err)
@@ -83,7 +87,11 @@ def one_round(stack, folder, samples):
                     samples[f"ours {measure}: {stage}"].append(value)
                 samples[f"ours {measure} less checks"].append(seconds - seconds_in_checks(steps))
         else:
-            options = ["--network=host", f"--secret=id=ca,src={CA_BUNDLE}", f"--build-arg=BASE={base}"]
+            options = [
+                "--network=host",
+                f"--secret=id=ca,src={CA_BUNDLE}",
+                f"--build-arg=BASE={base}",
+            ]
             seconds, _ = timed("docker", "build", *options, "-t", made[-1], stack.contexts[who])
         samples[f"{who} {measure}"].append(seconds)
         say(f"{stack.name}, {who}, {measure}: {seconds:.1f} s")
@@ -112,7 +120,10 @@ def one_round(stack, folder, samples):
     # Without --python, uv would look for a 3.12 to download.
     uv += [f"--python={sys.executable}", "--python-version=3.12", f"--exclude-newer={stack.cutoff}"]
     execute(*uv)
-    for name, command in (("uv compile", [*uv, "--offline"]), ("ours plan", [ROCMIMG, "plan", *flags])):
+    for name, command in (
+        ("uv compile", [*uv, "--offline"]),
+        ("ours plan", [ROCMIMG, "plan", *flags]),
+    ):
         samples[name].append(median_seconds(*command, env=env))
     docker("rmi", *made)
     if str(HOME) in docker("info"):  # our private engine; a round leaves gigabytes of layers
@@ -122,13 +133,25 @@ def one_round(stack, folder, samples):
 
 def row(measure, ours, limit, basis, unit="s"):
     verdict = "met" if ours <= limit else "missed"
-    print(f"| {measure} | {ours:.2f} {unit} | {basis} | {ours / limit:.2f} | {verdict} |", flush=True)
+    print(
+        f"| {measure} | {ours:.2f} {unit} | {basis} | {ours / limit:.2f} | {verdict} |", flush=True
+    )
 
 
 def report(name, m):
     row(f"{name}: cold", m["ours cold"], m["A cold"], f"A's {m['A cold']:.2f} s")
-    row(f"{name}: cold, less checks", m["ours cold less checks"], 1.25 * m["B cold"], f"1.25 x B's {m['B cold']:.2f} s")
-    row(f"{name}: edit, less checks", m["ours edit less checks"], m["A edit"] / 20, f"A's {m['A edit']:.2f} s / 20")
+    row(
+        f"{name}: cold, less checks",
+        m["ours cold less checks"],
+        1.25 * m["B cold"],
+        f"1.25 x B's {m['B cold']:.2f} s",
+    )
+    row(
+        f"{name}: edit, less checks",
+        m["ours edit less checks"],
+        m["A edit"] / 20,
+        f"A's {m['A edit']:.2f} s / 20",
+    )
     row(
         f"{name}: edit, less checks",
         m["ours edit less checks"],
@@ -144,11 +167,23 @@ def report(name, m):
         "MB",
     )
     row(
-        f"{name}: unchanged", m["ours unchanged"], 2 * m["B unchanged"] + 0.3, f"2 x B's {m['B unchanged']:.2f} s + 0.3"
+        f"{name}: unchanged",
+        m["ours unchanged"],
+        2 * m["B unchanged"] + 0.3,
+        f"2 x B's {m['B unchanged']:.2f} s + 0.3",
     )
-    row(f"{name}: warm plan", m["ours plan"], 1.5 * m["uv compile"] + 0.3, f"1.5 x uv's {m['uv compile']:.2f} s + 0.3")
+    row(
+        f"{name}: warm plan",
+        m["ours plan"],
+        1.5 * m["uv compile"] + 0.3,
+        f"1.5 x uv's {m['uv compile']:.2f} s + 0.3",
+    )
     for measure in ("cold", "edit"):
-        steps = {key.partition(": ")[2]: value for key, value in m.items() if key.startswith(f"ours {measure}: ")}
+        steps = {
+            key.partition(": ")[2]: value
+            for key, value in m.items()
+            if key.startswith(f"ours {measure}: ")
+        }
         say(
             f"{name}, {measure}, by stage: "
             + ", ".join(f"{stage} {value:.1f} s" for stage, value in steps.items() if value)
@@ -158,7 +193,12 @@ def report(name, m):
 def start_up():
     click = median_seconds(sys.executable, "-c", "import click")
     for command in ("--help", "list"):
-        row(f"`{command}`", median_seconds(ROCMIMG, command), 4 * click, f"4 x importing click, {click:.3f} s")
+        row(
+            f"`{command}`",
+            median_seconds(ROCMIMG, command),
+            4 * click,
+            f"4 x importing click, {click:.3f} s",
+        )
 
 
 def inventories(folder, rounds):

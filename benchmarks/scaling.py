@@ -23,11 +23,22 @@ def make_environment(folder, files, library_bytes=0):
     """One distribution with that many small files, and optionally a sparse GPU library."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     site = next(folder.glob("lib/*/site-packages"))
-    contents = {f"torch/part{number // 100}/file{number}.py": f"value = {number}\n" * 20 for number in range(files)}
-    contents |= {"torch/__init__.py": "", "torch/lib/libtorch_hip.so": elf({".hip_fatbin": bundle("gfx942")})}
+    contents = {
+        f"torch/part{number // 100}/file{number}.py": f"value = {number}\n" * 20
+        for number in range(files)
+    }
+    contents |= {
+        "torch/__init__.py": "",
+        "torch/lib/libtorch_hip.so": elf({".hip_fatbin": bundle("gfx942")}),
+    }
     record = "".join(f"{name},,\n" for name in contents)
     write_files(
-        site, contents | {"torch-1.dist-info/METADATA": metadata("torch", "1"), "torch-1.dist-info/RECORD": record}
+        site,
+        contents
+        | {
+            "torch-1.dist-info/METADATA": metadata("torch", "1"),
+            "torch-1.dist-info/RECORD": record,
+        },
     )
     if library_bytes:
         with (site / "torch/lib/libtorch_hip.so").open("r+b") as library:
@@ -45,4 +56,9 @@ def inventory_seconds(environment, fingerprints):
 def measure(environment):
     """Seconds, and the probe's peak bytes."""
     command = [sys.executable, "-c", MEASURE, environment, environment / "fingerprints"]
-    return tuple(map(float, subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()))
+    return tuple(
+        map(
+            float,
+            subprocess.run(command, check=True, capture_output=True, text=True).stdout.split(),
+        )
+    )

@@ -18,7 +18,9 @@ from tests.support.stacks import GYM, ROUTER, extending, skyrl_from_its_sdist
 
 ONLINE = "--mount=type=secret,id=ca"
 TRUST = "export SSL_CERT_FILE=/run/secrets/ca PIP_CERT=/run/secrets/ca;"
-FLASH_ENV = "FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE BUILD_TARGET=rocm FLASH_ATTENTION_FORCE_BUILD=TRUE"
+FLASH_ENV = (
+    "FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE BUILD_TARGET=rocm FLASH_ATTENTION_FORCE_BUILD=TRUE"
+)
 
 
 @dataclass
@@ -44,7 +46,11 @@ def prepare(name, folder):
     for copy in ("ours", "A", "B"):
         shutil.copytree(plan.source.root, folder / copy / "project")
     recipe = extending(
-        folder, name, source={"path": "ours/project"}, reset=["apt"], add=[ROUTER, GYM] * (name == "skyrl")
+        folder,
+        name,
+        source={"path": "ours/project"},
+        reset=["apt"],
+        add=[ROUTER, GYM] * (name == "skyrl"),
     )
 
     cutoff = f"{plan.recipe.exclude_newer + datetime.timedelta(days=1)}T00:00:00Z"
@@ -53,14 +59,19 @@ def prepare(name, folder):
     editables = " ".join(f"-e ./{package.subdirectory}" for package in plan.wants.local.values())
     extras = ",".join(plan.recipe.extras)
     flash = "flash-attn" not in in_base
-    common = {f"project/{path}": pruned.text.replace(GYM, "skyrl-gym") for path, pruned in plan.wants.pruned.items()}
+    common = {
+        f"project/{path}": pruned.text.replace(GYM, "skyrl-gym")
+        for path, pruned in plan.wants.pruned.items()
+    }
     start = "ARG BASE\nFROM ${BASE}\nWORKDIR /workspace\n"
 
     pip = f"pip install --no-cache-dir --break-system-packages --uploaded-prior-to={cutoff} -c /pins.txt"
     today = start + "COPY pins.txt /\nCOPY project .\n"
     with_extras = editables.replace("-e ./.", f"-e .[{extras}]", 1)
     today += f"RUN {ONLINE} {TRUST} {pip} {with_extras} {shlex.join(line for line in plan.recipe.add if line != GYM)}\n"
-    today += f"RUN {ONLINE} {TRUST} {FLASH_ENV} {pip} --no-build-isolation flash-attn==2.8.3\n" * flash
+    today += (
+        f"RUN {ONLINE} {TRUST} {FLASH_ENV} {pip} --no-build-isolation flash-attn==2.8.3\n" * flash
+    )
     pins = "".join(f"{dist}=={plan.versions[dist]}\n" for dist in in_base)
     write_files(folder / "A", common | {"Dockerfile": today, "pins.txt": pins})
 
@@ -68,9 +79,14 @@ def prepare(name, folder):
     uv = f"/tools/uv pip install --no-config --cache-dir /cache --link-mode copy --python {plan.inventory.python}"
     uv += f" --break-system-packages --exclude-newer {cutoff} --compile-bytecode --excludes /tools/excluded.txt"
     best = start + f"RUN {mounts} {TRUST} {uv} -r /tools/wanted.txt\n"
-    best += f"RUN {mounts} {TRUST} {FLASH_ENV} {uv} --no-build-isolation flash-attn==2.8.3\n" * flash
+    best += (
+        f"RUN {mounts} {TRUST} {FLASH_ENV} {uv} --no-build-isolation flash-attn==2.8.3\n" * flash
+    )
     best += f"COPY project .\nRUN {mounts} {uv} --no-deps --no-build-isolation {editables}\n"
-    lists = {"tools/wanted.txt": "\n".join(roots), "tools/excluded.txt": "\n".join([*in_base, "triton"])}
+    lists = {
+        "tools/wanted.txt": "\n".join(roots),
+        "tools/excluded.txt": "\n".join([*in_base, "triton"]),
+    }
     write_files(folder / "B", common | lists | {"Dockerfile": best})
     shutil.copy(find_uv_bin(), folder / "B/tools")
 

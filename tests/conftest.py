@@ -21,7 +21,9 @@ def pytest_configure(config):
     if hasattr(config, "workerinput"):
         return
     for name in list(os.environ):
-        if (name.startswith("ROCMIMG_") and name != "ROCMIMG_DEV_HOME") or name.endswith("_VISIBLE_DEVICES"):
+        if (name.startswith("ROCMIMG_") and name != "ROCMIMG_DEV_HOME") or name.endswith(
+            "_VISIBLE_DEVICES"
+        ):
             del os.environ[name]
     folder = os.environ["ROCMIMG_CACHE_DIR"] = tempfile.mkdtemp(prefix="rocmimg-cache-")
     os.environ["ROCMIMG_HOST_ROOT"] = f"{folder}/no-gpus"
@@ -30,7 +32,11 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """Starts the longest tests first, spaced out so that each goes to another worker."""
-    longest = [item for item in items if item.name.startswith(("test_make_images", "test_skyrl", "test_same_recipe"))]
+    longest = [
+        item
+        for item in items
+        if item.name.startswith(("test_make_images", "test_skyrl", "test_same_recipe"))
+    ]
     for number, item in enumerate(longest):
         items.remove(item)
         items.insert(2 * number, item)
@@ -40,7 +46,13 @@ def pytest_collection_modifyitems(items):
 def index(monkeypatch):
     """An index on loopback, which is the only one for the length of the test."""
     server = Index()
-    for name in ("UV_INDEX", "UV_EXTRA_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "SSL_CERT_DIR"):
+    for name in (
+        "UV_INDEX",
+        "UV_EXTRA_INDEX_URL",
+        "PIP_EXTRA_INDEX_URL",
+        "PIP_FIND_LINKS",
+        "SSL_CERT_DIR",
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("UV_DEFAULT_INDEX", server.url)
     yield server
@@ -70,8 +82,12 @@ def plan(index, tmp_path):
     """Plans a project that needs `requires`, or that is made of `files`."""
 
     def make(*requires, base=None, recipe=None, files=None, arch="gfx942", **options):
-        folder = write_files(tmp_path / "app", project_files("app", requires) if files is None else files)
-        (folder / "rocmimg.toml").write_text(tomlkit.dumps({"base": "localhost/modelled", **(recipe or {})}))
+        folder = write_files(
+            tmp_path / "app", project_files("app", requires) if files is None else files
+        )
+        (folder / "rocmimg.toml").write_text(
+            tomlkit.dumps({"base": "localhost/modelled", **(recipe or {})})
+        )
         return plan_on(base or modelled(), load_target(str(folder)).for_arch(arch), arch, **options)
 
     return make

@@ -18,7 +18,11 @@ class RocmimgError(Exception):
         self.hint = hint
 
     def to_json(self) -> dict[str, object]:
-        return {"message": redact(str(self)), "hint": redact(self.hint), "exit_code": self.exit_code}
+        return {
+            "message": redact(str(self)),
+            "hint": redact(self.hint),
+            "exit_code": self.exit_code,
+        }
 
 
 class InternalError(RocmimgError):
@@ -63,10 +67,13 @@ class SilenceError(ServiceError):
 
 def from_os_error(error: OSError) -> RocmimgError:
     where = f" ({error.filename})" if error.filename else ""
-    expected: RocmimgError = InputError(f"{error.strerror or error}{where}", "Check that path and its permissions.")
+    expected: RocmimgError = InputError(
+        f"{error.strerror or error}{where}", "Check that path and its permissions."
+    )
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         expected = ServiceError(
-            f"the disk is full{where}", "Free some space, or point ROCMIMG_CACHE_DIR at another disk."
+            f"the disk is full{where}",
+            "Free some space, or point ROCMIMG_CACHE_DIR at another disk.",
         )
     expected.__cause__ = error
     return expected

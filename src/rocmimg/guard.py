@@ -36,7 +36,9 @@ def _protected_here(inventory: Inventory, keep: Sequence[str]) -> list[str]:
     ]
 
 
-def constraints_for(environment: Environment, keep: Sequence[str] = (), progress: Progress | None = None) -> str:
+def constraints_for(
+    environment: Environment, keep: Sequence[str] = (), progress: Progress | None = None
+) -> str:
     inventory = take_inventory(environment, progress or Progress())
     inventory.require_rocm(environment.label)
     protected = inventory.protected(keep) if environment.key else _protected_here(inventory, keep)
@@ -53,7 +55,9 @@ class Sealed:
     files: list[str]
 
 
-def guard(environment: Environment, keep: Sequence[str] = (), progress: Progress | None = None) -> Sealed | None:
+def guard(
+    environment: Environment, keep: Sequence[str] = (), progress: Progress | None = None
+) -> Sealed | None:
     """Seal an environment, and fingerprint it for `check`.
 
     One that is already guarded is left as it is, and gives None: fingerprinting it again would accept whatever has been
@@ -70,10 +74,16 @@ def guard(environment: Environment, keep: Sequence[str] = (), progress: Progress
         state = Path(inventory.prefix, "share", "rocmimg")
         seal = make_seal(inventory, inventory.versions, protected, state)
         expected = Expected(
-            rules=load_policy().probe_rules, seal=seal.expected, **expected_of_base(inventory, protected)
+            rules=load_policy().probe_rules,
+            seal=seal.expected,
+            **expected_of_base(inventory, protected),
         )
-        files = seal.files | {str(state / EXPECTED): expectations.stored(expected, inventory).decode()}
-        environment.ask("guard", {"files": files}, {BASE_FINGERPRINTS: inventory.fingerprints_of(protected)})
+        files = seal.files | {
+            str(state / EXPECTED): expectations.stored(expected, inventory).decode()
+        }
+        environment.ask(
+            "guard", {"files": files}, {BASE_FINGERPRINTS: inventory.fingerprints_of(protected)}
+        )
     return Sealed({name: inventory.versions[name] for name in protected}, list(seal.files))
 
 

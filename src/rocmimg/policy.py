@@ -46,11 +46,18 @@ class Policy:
 
     def base_only(self, name: str) -> str | None:
         """Why this name must never come from the index, if that is so."""
-        return next((why for pattern, why in self._base_only.items() if fnmatch.fnmatchcase(name, pattern)), None)
+        return next(
+            (why for pattern, why in self._base_only.items() if fnmatch.fnmatchcase(name, pattern)),
+            None,
+        )
 
     def arch(self, text: str) -> str:
         """The gfx name for a target or a product, however it is spelled."""
-        known = {_squash(name): gfx for gfx, entry in self.gfx["arch"].items() for name in (gfx, *entry["products"])}
+        known = {
+            _squash(name): gfx
+            for gfx, entry in self.gfx["arch"].items()
+            for name in (gfx, *entry["products"])
+        }
         target = text.strip().lower().partition(":")[0]
         if found := known.get(_squash(target)):
             return str(found)
@@ -63,7 +70,9 @@ class Policy:
         targets = self.gfx["arch"] | self.gfx["generic"]
         return {
             "triton_names": self.triton_names,
-            "protected_names": [name for family in self.protected["family"] for name in family["names"]],
+            "protected_names": [
+                name for family in self.protected["family"] for name in family["names"]
+            ],
             "unprotected_paths": self.protected["unprotected-paths"],
             "stray_modules": self.protected["stray-modules"],
             "kernel_libraries": self.protected["kernel-libraries"],
@@ -73,7 +82,9 @@ class Policy:
             "cuda_allowed": list(self.cuda["allowed"]),
             "cuda_only": list(self.cuda_only),
             "machines": {str(entry["machine"]): name for name, entry in targets.items()},
-            "generic_targets": {name: entry["covers"] for name, entry in self.gfx["generic"].items()},
+            "generic_targets": {
+                name: entry["covers"] for name, entry in self.gfx["generic"].items()
+            },
         }
 
 
@@ -83,4 +94,6 @@ def _squash(name: str) -> str:
 
 @functools.cache
 def load_policy() -> Policy:
-    return Policy(*(read_toml(CONSTRAINTS / f"{name}.toml") for name in ("protected", "cuda", "gfx", "build")))
+    return Policy(
+        *(read_toml(CONSTRAINTS / f"{name}.toml") for name in ("protected", "cuda", "gfx", "build"))
+    )

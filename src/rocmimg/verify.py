@@ -41,12 +41,24 @@ def run_checks(
 ) -> Report:
     """Whatever is not given is taken from what the build or `guard` left in the environment."""
     policy, files = load_policy(), {}
-    given: dict[str, Any] = {"rules": policy.probe_rules, "imports": list(imports), "skip": list(skip)}
-    given |= {name: value for name, value in {"arch": arch and policy.arch(arch), "notice": notice}.items() if value}
+    given: dict[str, Any] = {
+        "rules": policy.probe_rules,
+        "imports": list(imports),
+        "skip": list(skip),
+    }
+    given |= {
+        name: value
+        for name, value in {"arch": arch and policy.arch(arch), "notice": notice}.items()
+        if value
+    }
     if base:
         given |= expected_of_base(base, list(base.protected()))
         files[BASE_FINGERPRINTS] = base.fingerprints_of(base.distributions)
-    request = {"expected": given, "phases": ["stack", "image", *["gpu"] * gpu], "fallback_arch": _arch_at_hand()}
+    request = {
+        "expected": given,
+        "phases": ["stack", "image", *["gpu"] * gpu],
+        "fallback_arch": _arch_at_hand(),
+    }
     return Report.from_json(environment.ask("verify", request, files)[0])
 
 
@@ -76,4 +88,6 @@ def verify_image(
     # As the image's own user, since that is who will import these packages.
     environment = ImageEnvironment(engine, image, name, options)
     notice = image.labels.get(labels.NOTICE)
-    return run_checks(environment, arch=arch, base=inventory, gpu=gpu, imports=imports, skip=skip, notice=notice)
+    return run_checks(
+        environment, arch=arch, base=inventory, gpu=gpu, imports=imports, skip=skip, notice=notice
+    )

@@ -32,7 +32,10 @@ def one_podman_test_at_a_time(request):
 def engines():
     for engine, name in (("docker", "vllm"), ("podman", "wheels")):
         if not images.succeeds(engine, "image", "inspect", images.tag(name)):
-            pytest.fail(f"{engine} or its stand-in bases are missing; `make test` provides them", pytrace=False)
+            pytest.fail(
+                f"{engine} or its stand-in bases are missing; `make test` provides them",
+                pytrace=False,
+            )
 
 
 @pytest.fixture
@@ -40,7 +43,9 @@ def app(tmp_path, index):
     """Writes a tiny project, and returns what builds it."""
 
     def make(*requires, recipe=None, files=None, base="wheels", name="app", **options):
-        folder = write_files(tmp_path / name, project_files(name, requires, **options) | (files or {}))
+        folder = write_files(
+            tmp_path / name, project_files(name, requires, **options) | (files or {})
+        )
         if recipe is not None:
             (folder / "rocmimg.toml").write_text(tomlkit.dumps(recipe))
         return Builder(folder, images.tag(base) if base in images.NAMES else base)
@@ -52,7 +57,9 @@ def app(tmp_path, index):
 def trl():
     """Real TRL from the real index: the demo's image."""
     image = "localhost/rocmimg-test:trl"
-    return rocmimg("build", "trl", *TRL_FLAGS, "-t", image, "--json").json["images"][0] | {"image": image}
+    return rocmimg("build", "trl", *TRL_FLAGS, "-t", image, "--json").json["images"][0] | {
+        "image": image
+    }
 
 
 @pytest.fixture(scope="module", params=ENGINES)

@@ -7,12 +7,21 @@ from transformers import PreTrainedTokenizerFast, Qwen2Config, Qwen2ForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
 words = ["<pad>", "<eos>", "<unk>", *"abcdefghijklm"]
-core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>"))
+core = Tokenizer(
+    models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>")
+)
 core.pre_tokenizer = pre_tokenizers.Whitespace()
-tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>")
+tokenizer = PreTrainedTokenizerFast(
+    tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>"
+)
 
 torch.manual_seed(0)
-sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+sizes = {
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 model = Qwen2ForCausalLM(Qwen2Config(vocab_size=len(words), num_key_value_heads=1, **sizes))
 before = model.lm_head.weight.detach().clone()
 

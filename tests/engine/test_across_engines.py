@@ -12,8 +12,13 @@ SCRIPT = Path(__file__).parents[2] / ".github/images-since.sh"
 
 
 def test_lock_on_a_local_base_holds_in_both_docker_stores_and_podman(tmp_path, index):
-    first, *others = (EngineUser(name, tmp_path) for name in ("docker", "docker-containerd", "podman"))
-    base, project = first.import_tiny_base(new_tag()), write_files(tmp_path / "app", project_files("app"))
+    first, *others = (
+        EngineUser(name, tmp_path) for name in ("docker", "docker-containerd", "podman")
+    )
+    base, project = (
+        first.import_tiny_base(new_tag()),
+        write_files(tmp_path / "app", project_files("app")),
+    )
     flags, lock = [project, "--arch=gfx942", f"--base={base}"], project / "app-gfx942.lock"
     first.rocmimg("lock", *flags)
     first.call("save", "--output=base.tar", base)
@@ -35,14 +40,19 @@ def labelled(path):
     return "security.selinux" in os.listxattr(path, follow_symlinks=False)
 
 
-def test_podman_under_selinux_gets_a_labelled_context_and_the_project_is_left_alone(tmp_path, index):
+def test_podman_under_selinux_gets_a_labelled_context_and_the_project_is_left_alone(
+    tmp_path, index
+):
     """The labels are real. No policy is loaded to enforce them."""
     podman, disk = EngineUser("podman", tmp_path), write_files(tmp_path / "disk", {"data": ""})
     project = write_files(tmp_path / "app", project_files("app"))
     (project / "link").symlink_to(disk)
     host = write_files(tmp_path / "host", {"sys/fs/selinux/enforce": "1"})
     flags = [project, *TINY_FLAGS, f"--base={podman.import_tiny_base(new_tag())}", "--debug"]
-    assert "label=disable" not in podman.rocmimg("build", *flags, "-t", new_tag(), ROCMIMG_HOST_ROOT=host).err
+    assert (
+        "label=disable"
+        not in podman.rocmimg("build", *flags, "-t", new_tag(), ROCMIMG_HOST_ROOT=host).err
+    )
     podman.rocmimg("render", *flags, "-o", tmp_path / "rendered", ROCMIMG_HOST_ROOT=host)
     for context in (tmp_path / "rendered", *tmp_path.glob("cache/*/contexts/*-image")):
         assert [path.name for path in context.rglob("*") if not labelled(path)] == ["Dockerfile"]
@@ -61,7 +71,10 @@ def test_workflow_removes_only_the_images_that_a_job_brought(tmp_path):
         docker.execute(SCRIPT, action, "noted", PATH=f"{tmp_path}/bin:{os.environ['PATH']}")
 
     def make(*tags):
-        write_files(tmp_path, {"context/Dockerfile": f"FROM scratch\nLABEL {mark} own={os.urandom(4).hex()}"})
+        write_files(
+            tmp_path,
+            {"context/Dockerfile": f"FROM scratch\nLABEL {mark} own={os.urandom(4).hex()}"},
+        )
         docker.call("build", *(f"--tag={tag}" for tag in tags), "context")
 
     def present():

@@ -44,7 +44,12 @@ def test_inventory_sees_every_kind_of_package():
     found = rocmimg("inspect", tag("sglang"), "--json").json
     dists = {dist["name"]: dist for dist in found["distributions"]}
     kinds = {name: dists[name]["kind"] for name in ("sglang", "sglang-kernel", "amd-mori", "torch")}
-    assert kinds == {"sglang": "editable", "sglang-kernel": "egg", "amd-mori": "editable", "torch": "wheel"}
+    assert kinds == {
+        "sglang": "editable",
+        "sglang-kernel": "egg",
+        "amd-mori": "editable",
+        "torch": "wheel",
+    }
     assert set(kinds) | {"tilelang"} <= set(found["protected"])
     assert (dists["tilelang"]["rocm"], dists["torch"]["targets"]) == (True, ["gfx942", "gfx950"])
     assert [item["package"] for item in found["breaks"]] == ["xgrammar"]
@@ -53,7 +58,9 @@ def test_inventory_sees_every_kind_of_package():
 
 def test_pins_come_from_metadata():
     lines = rocmimg("constraints", "--base", tag("pytorch")).out.splitlines()
-    assert {"torch==2.13.0+rocm7.2.4.lw.git3d3aa833", "triton==3.7.1+rocm7.2.4.git4ed88892"} <= set(lines)
+    assert {"torch==2.13.0+rocm7.2.4.lw.git3d3aa833", "triton==3.7.1+rocm7.2.4.git4ed88892"} <= set(
+        lines
+    )
 
 
 def test_arch_that_the_base_lacks_is_refused_before_building(app):
@@ -69,9 +76,15 @@ def test_sglang_like_base(app, index):
         "imports": ["sgl_kernel"],
     }
     project = app(
-        "trainer", "torch>=2.10", base="sglang", recipe=recipe, on_build="import os; os.environ['ONLY_FOR_BUILDS']"
+        "trainer",
+        "torch>=2.10",
+        base="sglang",
+        recipe=recipe,
+        on_build="import os; os.environ['ONLY_FOR_BUILDS']",
     )
-    assert project.build().checks["requirements"]["detail"] == "no new break (1 inherited, 0 declared)"
+    assert (
+        project.build().checks["requirements"]["detail"] == "no new break (1 inherited, 0 declared)"
+    )
     assert ".egg/" in python(project.tag, "import sgl_kernel; print(sgl_kernel.__file__)")
     show = "import os; print([os.environ.get(n) for n in ('NVTE_FLASH_ATTN', 'NVTE_FUSED_ATTN', 'ONLY_FOR_BUILDS')])"
     assert python(project.tag, show) == "[None, None, None]"
@@ -83,7 +96,10 @@ def test_vllm_like_base(app, index):
     index.wheel("blinker", "1.9.0")
     index.wheel("flask", "3.1", ["blinker>=1.9"])
     project = app(
-        "flask", "vllm==0.23.0", base="vllm", recipe={"flash-attn": "triton", "pythonpath": ["{workdir}/tools"]}
+        "flask",
+        "vllm==0.23.0",
+        base="vllm",
+        recipe={"flash-attn": "triton", "pythonpath": ["{workdir}/tools"]},
     )
     assert "Triton backend is not switched on" in project.build().err
     assert python(project.tag, "import amdsmi, blinker; print(blinker.__version__)") == "1.9.0"
@@ -92,15 +108,22 @@ def test_vllm_like_base(app, index):
     assert "PYTHONPATH=/workspace/app/tools:/opt/rocm/share/amd_smi" in config["Env"]
     assert not any(entry.startswith("FLASH_ATTENTION") for entry in config["Env"])
     assert (
-        shell(project.tag, "uv run -q --active --no-sync python -c 'import torch; print(torch.version.hip)'")
+        shell(
+            project.tag,
+            "uv run -q --active --no-sync python -c 'import torch; print(torch.version.hip)'",
+        )
         == "7.2.53211"
     )
     assert_seal_holds(project.tag, index, "--env=UV_SYSTEM_PYTHON=1")
 
 
 def test_base_with_a_user_and_its_own_uv_settings(app, index):
-    settings = "RUN useradd -m trainer; printf '# theirs\\n[pip]\\nstrict = false\\n' > /etc/theirs.toml"
-    project = app(base=derive(tag("pytorch"), settings, "ENV UV_CONFIG_FILE=/etc/theirs.toml", "USER trainer"))
+    settings = (
+        "RUN useradd -m trainer; printf '# theirs\\n[pip]\\nstrict = false\\n' > /etc/theirs.toml"
+    )
+    project = app(
+        base=derive(tag("pytorch"), settings, "ENV UV_CONFIG_FILE=/etc/theirs.toml", "USER trainer")
+    )
     project.build()
     assert shell(project.tag, "touch notes && whoami && head -1 /etc/theirs.toml").split("\n") == [
         "trainer",
@@ -138,7 +161,13 @@ def test_everyday_commands_work_in_the_sealed_trl_image(trl):
         "rocmimg-check --json " + " ".join(only("protected-files", "ownership", "seal"))
     )
     report = json.loads(
-        shell(trl["image"], script, *ONLINE, f"--volume={find_uv_bin()}:/usr/bin/uv:ro", network="host")
+        shell(
+            trl["image"],
+            script,
+            *ONLINE,
+            f"--volume={find_uv_bin()}:/usr/bin/uv:ro",
+            network="host",
+        )
     )
     assert {check["id"] for check in report["checks"] if check["status"] == "passed"} == {
         "protected-files",

@@ -29,7 +29,10 @@ FILES = {
     "hook.pth": HOOKED_EDITABLE,
     "gfx90a.so": elf({".hip_fatbin": bundle("gfx90a")}),
     **dict(
-        [wheel("needy", "1.0", ["absent"]), wheel("sglang-kernel", "0.4.2.post1", files={"sgl_kernel/__init__.py": ""})]
+        [
+            wheel("needy", "1.0", ["absent"]),
+            wheel("sglang-kernel", "0.4.2.post1", files={"sgl_kernel/__init__.py": ""}),
+        ]
     ),
 }
 SHADOW = [
@@ -47,10 +50,28 @@ BROKEN = [
         "version.hip is not set",
         [],
     ),
-    ("torch-hip", "wheels", [f"RUN rm {SITE}/torch/lib/libtorch_hip.so"], "no library of it uses ROCm", []),
-    ("protected-files", "trl", [f"RUN {SAME_SIZE_AND_MTIME}"], "torch 2.13.0+rocm7.2: 1 changed", []),
+    (
+        "torch-hip",
+        "wheels",
+        [f"RUN rm {SITE}/torch/lib/libtorch_hip.so"],
+        "no library of it uses ROCm",
+        [],
+    ),
+    (
+        "protected-files",
+        "trl",
+        [f"RUN {SAME_SIZE_AND_MTIME}"],
+        "torch 2.13.0+rocm7.2: 1 changed",
+        [],
+    ),
     ("protected-files", "trl", [f"RUN touch {KERNELS}/extra.py"], "flash-attn 2.8.3: 1 added", []),
-    ("protected-files", "wheels", ["RUN pip uninstall -qy torchvision"], "was uninstalled", ["--base", tag("wheels")]),
+    (
+        "protected-files",
+        "wheels",
+        ["RUN pip uninstall -qy torchvision"],
+        "was uninstalled",
+        ["--base", tag("wheels")],
+    ),
     (
         "protected-files",
         "sglang",
@@ -69,7 +90,13 @@ BROKEN = [
     ("gfx-code", "sglang", [], "sglang-kernel 0.4.2.post1 has gfx942", ["--arch=gfx950"]),
     ("gfx-code", "pytorch", [], "has gfx942, gfx950", ["--arch=gfx90a"]),
     ("triton-compile", "wheels", [], "unsupported target", ["--arch=gfx906"]),
-    ("triton-compile", "wheels", [f"RUN rm -r {SITE}/triton/_C/libtriton*"], "triton does not import", []),
+    (
+        "triton-compile",
+        "wheels",
+        [f"RUN rm -r {SITE}/triton/_C/libtriton*"],
+        "triton does not import",
+        [],
+    ),
     ("triton-host", "wheels", ["RUN rm /usr/bin/gcc"], "no C compiler", []),
     ("triton-host", "wheels", ["RUN rm /opt/python/include/python3.12/Python.h"], "Python.h", []),
     ("flash-attn", "trl", [f"ENV {SWITCH}=1"], f"{SWITCH} is '1'", []),
@@ -103,9 +130,21 @@ BROKEN = [
         [],
     ),
     ("lock", "trl", [f"RUN {UNSEALED_PIP} /ctx/needy*.whl"], "needy 1.0 is not in the lock", []),
-    ("requirements", "trl", [f"RUN {UNSEALED_PIP} /ctx/needy*.whl"], "needy needs absent but finds none", []),
+    (
+        "requirements",
+        "trl",
+        [f"RUN {UNSEALED_PIP} /ctx/needy*.whl"],
+        "needy needs absent but finds none",
+        [],
+    ),
     ("imports", "sglang", [], "aiter: (killed by SIGABRT). Add", ABORTING),
-    ("imports", "wheels", SHADOW, "empty namespace package at /srv/job/engine", ["--import=engine"]),
+    (
+        "imports",
+        "wheels",
+        SHADOW,
+        "empty namespace package at /srv/job/engine",
+        ["--import=engine"],
+    ),
     ("shadowing", "wheels", SHADOW, "empty namespace package /srv/job/engine, not /src/engine", []),
     (
         "shadowing",
@@ -119,7 +158,9 @@ BROKEN = [
 ]
 
 
-@pytest.mark.parametrize(("check", "start", "damage", "words", "flags"), BROKEN, ids=[row[0] for row in BROKEN])
+@pytest.mark.parametrize(
+    ("check", "start", "damage", "words", "flags"), BROKEN, ids=[row[0] for row in BROKEN]
+)
 def test_check_fails_on_a_broken_image(request, check, start, damage, words, flags):
     image = request.getfixturevalue("trl")["image"] if start == "trl" else tag(start)
     status, detail = verify(derive(image, *damage, files=FILES) if damage else image, check, *flags)
@@ -135,8 +176,14 @@ def test_every_check_has_a_broken_image():
 @pytest.mark.parametrize("name", NAMES)
 def test_no_check_fails_on_an_untouched_stand_in(name):
     ran = rocmimg("verify", tag(name), "--arch=gfx942", "--base", tag(name), "--json")
-    unpassed = {check: result["status"] for check, result in ran.checks.items() if result["status"] != "passed"}
-    assert unpassed == dict.fromkeys(["lock", "seal", *["flash-attn"] * (name != "vllm")], "not-checked")
+    unpassed = {
+        check: result["status"]
+        for check, result in ran.checks.items()
+        if result["status"] != "passed"
+    }
+    assert unpassed == dict.fromkeys(
+        ["lock", "seal", *["flash-attn"] * (name != "vllm")], "not-checked"
+    )
     assert "stand-in" in ran.json["notice"]
 
 
@@ -150,7 +197,9 @@ def test_without_a_base_nothing_is_claimed():
 
 
 def test_dual_builds_and_nvidia_ml_py_are_not_cuda_only():
-    image = derive(tag("wheels"), f"RUN {UNSEALED_PIP} bitsandbytes nvidia-ml-py torch-c-dlpack-ext")
+    image = derive(
+        tag("wheels"), f"RUN {UNSEALED_PIP} bitsandbytes nvidia-ml-py torch-c-dlpack-ext"
+    )
     assert verify(image, "cuda-packages", "--base", tag("wheels")) == (
         "passed",
         "none of 2 added packages is CUDA-only",
@@ -162,7 +211,8 @@ def test_limits_of_our_own_method_never_fail_an_image(trl):
     status, detail = verify(old_interpreter, "flash-attn-varlen")
     assert (status, "numpy below 2.4" in detail) == ("not-checked", True)
     other_layout = derive(
-        trl["image"], f"RUN rm -r {KERNELS}; sed -i /flash_attn_triton_amd/d {SITE}/flash_attn-*/RECORD"
+        trl["image"],
+        f"RUN rm -r {KERNELS}; sed -i /flash_attn_triton_amd/d {SITE}/flash_attn-*/RECORD",
     )
     assert verify(other_layout, "flash-attn")[0] == "not-checked"
 
@@ -173,7 +223,11 @@ def test_two_copies_of_the_hip_runtime_are_a_warning():
         "one.py": f"import ctypes; ctypes.CDLL('{library}')",
         "two.py": "import ctypes; ctypes.CDLL('/opt/libamdhip64-1a2b.so')",
     }
-    image = derive(tag("wheels"), f"RUN cp /ctx/*.py {SITE}; cp {library} /opt/libamdhip64-1a2b.so", files=files)
+    image = derive(
+        tag("wheels"),
+        f"RUN cp /ctx/*.py {SITE}; cp {library} /opt/libamdhip64-1a2b.so",
+        files=files,
+    )
     status, detail = verify(image, "hip-runtime", "--import=one", "--import=two")
     assert (status, f"/opt/libamdhip64-1a2b.so and {library}" in detail) == ("warning", True)
     assert verify(image, "hip-runtime", "--import=one")[0] == "passed"
@@ -181,20 +235,27 @@ def test_two_copies_of_the_hip_runtime_are_a_warning():
 
 def test_gpu_checks_without_a_gpu_are_an_error(trl):
     assert "AMD GPU(s) are needed" in rocmimg("verify", trl["image"], "--gpu", status=2).err
-    report = json.loads(shell(trl["image"], f"rocmimg-check --gpu --json {' '.join(only())}", status=1))
-    statuses = {check["id"]: check["status"] for check in report["checks"] if check["id"].startswith("gpu-")}
+    report = json.loads(
+        shell(trl["image"], f"rocmimg-check --gpu --json {' '.join(only())}", status=1)
+    )
+    statuses = {
+        check["id"]: check["status"] for check in report["checks"] if check["id"].startswith("gpu-")
+    }
     assert (statuses.pop("gpu-devices"), set(statuses.values())) == ("failed", {"not-checked"})
 
 
 def test_all_reduce_body_runs_across_two_cpu_processes(trl):
     code = "from rocmimg_probe.checks.gpu import reduce_across; reduce_across(2, 'gloo'); print('summed')"
-    assert shell(trl["image"], f'GLOO_SOCKET_IFNAME=lo PYTHONPATH=/opt/rocmimg/probe python -c "{code}"').endswith(
-        "summed"
-    )
+    assert shell(
+        trl["image"], f'GLOO_SOCKET_IFNAME=lo PYTHONPATH=/opt/rocmimg/probe python -c "{code}"'
+    ).endswith("summed")
 
 
 def test_skips_and_gpu_imports_are_recorded_in_the_image(app):
-    project = app(base="sglang", recipe={"imports": ["sglang", "sgl_kernel", "mori"], "gpu-imports": ["aiter"]})
+    project = app(
+        base="sglang",
+        recipe={"imports": ["sglang", "sgl_kernel", "mori"], "gpu-imports": ["aiter"]},
+    )
     checks = project.build("--skip-check=shadowing").checks
     assert [checks[name]["status"] for name in ("imports", "gpu-imports", "shadowing")] == [
         "passed",
@@ -204,11 +265,17 @@ def test_skips_and_gpu_imports_are_recorded_in_the_image(app):
     labels = inspect(project.tag)["Config"]["Labels"]
     assert {"gpu-imports", "shadowing"} <= set(labels["io.rocmimg.not-checked"].split(","))
     assert "shadowing" in labels["io.rocmimg.skipped"]
-    assert "check shadowing [not-checked] skipped by --skip-check" in shell(project.tag, "rocmimg-check")
+    assert "check shadowing [not-checked] skipped by --skip-check" in shell(
+        project.tag, "rocmimg-check"
+    )
 
 
 def test_added_cuda_package_fails_the_build_unless_the_recipe_allows_it(app, index):
     index.wheel("saver", "1.0", files={"saver/hook.so": elf(needed=["libcudart.so.12"])})
     assert "saver 1.0 (" in app("saver").build(status=1).checks["cuda-packages"]["detail"]
-    allowed = app("saver", recipe={"allow-cuda": {"saver": "never called"}}).build().checks["cuda-packages"]
+    allowed = (
+        app("saver", recipe={"allow-cuda": {"saver": "never called"}})
+        .build()
+        .checks["cuda-packages"]
+    )
     assert (allowed["status"], "never called" in allowed["detail"]) == ("warning", True)

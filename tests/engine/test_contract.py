@@ -37,7 +37,9 @@ def shop(user):
     def rocmimg(command, *flags, base=base, **options):
         options = {"UV_DEFAULT_INDEX": index.url} | options
         planning = TINY_FLAGS[:2] if command in ("plan", "lock") else TINY_FLAGS
-        return user.rocmimg(command, project, *planning, f"--base={base}", "--json", *flags, **options)
+        return user.rocmimg(
+            command, project, *planning, f"--base={base}", "--json", *flags, **options
+        )
 
     def build(*flags, **options):
         return rocmimg("build", *flags, **options).json["images"][0]
@@ -60,14 +62,19 @@ def shop(user):
 
 def test_build_tags_the_image_that_it_checked(user, shop):
     assert user.inspect(shop.tag)["Id"].removeprefix("sha256:") == shop.first["id"]
-    assert {check["id"]: check["status"] for check in shop.first["checks"]}["protected-files"] == "passed"
+    assert {check["id"]: check["status"] for check in shop.first["checks"]}[
+        "protected-files"
+    ] == "passed"
     assert {"Installing 1 locked packages", "Building part", "Sealing the image"} <= shop.steps
 
 
 def test_edit_reruns_no_step_before_the_project(user, shop):
     (shop.project / shop.name / "__init__.py").write_text("edited = True\n")
     edited = shop.build("-t", tag := new_tag())
-    assert steps_that_ran(edited) == {f"Installing {shop.name}", "Checking files, packages and imports"}
+    assert steps_that_ran(edited) == {
+        f"Installing {shop.name}",
+        "Checking files, packages and imports",
+    }
     code = f"import {shop.name}; print({shop.name}.edited)"
     assert user.rocmimg("run", tag, "--network=none", "--", "python3", "-c", code).out == "True\n"
     assert shop.build("-t", tag)["id"] == edited["id"]
@@ -75,11 +82,24 @@ def test_edit_reruns_no_step_before_the_project(user, shop):
 
 def test_verify(user, shop):
     checks = user.rocmimg("verify", shop.tag, f"--base={shop.base}", "--json").checks
-    assert [checks[name]["status"] for name in ("protected-files", "imports", "torch-hip")] == ["passed"] * 3
+    assert [checks[name]["status"] for name in ("protected-files", "imports", "torch-hip")] == [
+        "passed"
+    ] * 3
 
 
 def test_run_gives_the_commands_output_and_status(user, shop):
-    ran = user.rocmimg("run", shop.tag, "--network=none", "-e", "A=b", "--", "sh", "-c", "echo $A; exit 7", status=7)
+    ran = user.rocmimg(
+        "run",
+        shop.tag,
+        "--network=none",
+        "-e",
+        "A=b",
+        "--",
+        "sh",
+        "-c",
+        "echo $A; exit 7",
+        status=7,
+    )
     assert ran.out == "b\n"
 
 
@@ -97,7 +117,9 @@ def test_push_of_a_rendered_build_checks_and_labels_it(user, shop):
     command = shop.rocmimg("render", "-o", user.folder / "context").json["command"]
     command[command.index("-t") + 1] = tag = new_tag()
     user.execute(*command)
-    immutable, _ = user.rocmimg("push", tag, f"--registry={shop.registry}/rendered", "--json").json["tags"]
+    immutable, _ = user.rocmimg("push", tag, f"--registry={shop.registry}/rendered", "--json").json[
+        "tags"
+    ]
     labels = execute("crane", "config", immutable).json["config"]["Labels"]
     assert "triton-host" in labels["io.rocmimg.not-checked"]
 
@@ -105,11 +127,16 @@ def test_push_of_a_rendered_build_checks_and_labels_it(user, shop):
 @pytest.mark.parametrize("kind", ["sif", "squashfs"])
 def test_export(user, shop, kind):
     output = user.folder / f"image.{kind}"
-    command = user.rocmimg("export", shop.tag, f"--format={kind}", "-o", output, "--json", "--", "pwd").json["command"]
+    command = user.rocmimg(
+        "export", shop.tag, f"--format={kind}", "-o", output, "--json", "--", "pwd"
+    ).json["command"]
     if kind == "sif":
         assert execute(*command[:2], "--userns", *command[2:]).out == f"/workspace/{shop.name}\n"
     else:
-        assert shop.name in execute("unsquashfs", "-cat", output, f"workspace/{shop.name}/pyproject.toml").out
+        assert (
+            shop.name
+            in execute("unsquashfs", "-cat", output, f"workspace/{shop.name}/pyproject.toml").out
+        )
 
 
 def locked_base(shop, base, lock):
@@ -139,7 +166,9 @@ def test_pulled_base_keeps_its_digest_when_its_registry_is_down(user, shop):
         user.call("rmi", base)
         user.call("pull", base)
         digest = execute("crane", "digest", base).out.strip()
-        if user.program == "podman":  # it lists a digest of its own too, and only the registry can tell them apart
+        if (
+            user.program == "podman"
+        ):  # it lists a digest of its own too, and only the registry can tell them apart
             locked_base(shop, base, user.folder / "earlier.lock")
     ran = shop.rocmimg("build", "--push", f"--registry={shop.registry}/mirrored", base=base)
     assert f"cannot look up {base}" in ran.err
@@ -156,16 +185,32 @@ def test_host_that_prefers_another_platform(user, shop):
     execute("crane", "index", "append", f"--manifest={single}", f"--tag={base}")
     built = shop.build(base=base, DOCKER_DEFAULT_PLATFORM="linux/arm64")
     assert user.inspect(built["id"])["Architecture"] == "amd64"
-    ran = user.rocmimg("run", built["tags"][0], "--network=none", "--", "true", DOCKER_DEFAULT_PLATFORM="linux/arm64")
+    ran = user.rocmimg(
+        "run",
+        built["tags"][0],
+        "--network=none",
+        "--",
+        "true",
+        DOCKER_DEFAULT_PLATFORM="linux/arm64",
+    )
     assert "platform" not in ran.err
 
 
 def test_image_for_another_platform_is_named_as_such(user, shop):
     single, base = f"{shop.registry}/arm:single", f"{shop.registry}/arm:index"
-    execute("crane", "append", "--oci-empty-base", f"--new_layer={empty_layer(user.folder)}", f"--new_tag={single}")
+    execute(
+        "crane",
+        "append",
+        "--oci-empty-base",
+        f"--new_layer={empty_layer(user.folder)}",
+        f"--new_tag={single}",
+    )
     execute("crane", "mutate", "--set-platform=linux/arm64", single)
     execute("crane", "index", "append", f"--manifest={single}", f"--tag={base}")
-    assert "next: Choose an image that is published for linux/amd64" in user.rocmimg("inspect", base, status=4).err
+    assert (
+        "next: Choose an image that is published for linux/amd64"
+        in user.rocmimg("inspect", base, status=4).err
+    )
     user.call("pull", "--platform=linux/arm64", single)
     assert "is for linux/arm64" in user.rocmimg("inspect", single, status=2).err
 
@@ -184,7 +229,9 @@ def test_pull_from_a_registry_that_hangs_is_given_up(user):
 
 def test_doctor_knows_the_store_and_the_folder_that_fills(user, shop):
     checks = user.rocmimg("doctor", "--json").checks
-    assert checks["store"]["detail"].startswith("containerd") == ("io.containerd.snapshotter" in user.call("info"))
+    assert checks["store"]["detail"].startswith("containerd") == (
+        "io.containerd.snapshotter" in user.call("info")
+    )
     assert ("your own limits" in checks["rootless"]["detail"]) == (user.name == "podman4-rootless")
     folder = checks["disk"]["detail"].partition(" free in ")[2]
     assert execute(*SUDO, "find", folder, "-name", "libtorch_hip.so", "-print", "-quit").out

@@ -16,7 +16,8 @@ ENGINES = ["docker", "podman"]
 
 def snapshot(folder):
     return {
-        path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in [folder, *folder.rglob("*")]
+        path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes())
+        for path in [folder, *folder.rglob("*")]
     }
 
 
@@ -29,7 +30,9 @@ def traces(project, engine):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_failed_step_leaves_no_tag_or_container_and_shows_the_cause(app, engine):
     base = derive(tag("wheels"), f"LABEL test={os.urandom(4).hex()}", engine=engine)
-    project = app("torch==2.1", base=base, on_build="print('the compiler is on fire'); raise SystemExit(3)")
+    project = app(
+        "torch==2.1", base=base, on_build="print('the compiler is on fire'); raise SystemExit(3)"
+    )
     commit(project.folder, {})
     before = traces(project, engine)
     ran = project.build(f"--engine={engine}", status=1)
@@ -50,7 +53,10 @@ def test_failed_check_keeps_the_old_tag_and_the_next_build_works(app):
 
     (project.folder / "app/__init__.py").write_text("import missing_dependency\n")
     ran = project.build(status=1)
-    assert "No module named 'missing_dependency' (raised in app 1.0)" in ran.checks["imports"]["detail"]
+    assert (
+        "No module named 'missing_dependency' (raised in app 1.0)"
+        in ran.checks["imports"]["detail"]
+    )
     assert inspect(project.tag)["Id"] == good
 
     (project.folder / "app/__init__.py").write_text("__version__ = 'mended'\n")
@@ -72,7 +78,10 @@ def start_slow_build(project, *flags):
 
 def test_interrupting_several_builds_stops_them_all(app):
     base = derive(tag("wheels"), f"LABEL test={os.urandom(4).hex()}")
-    project = app(base=base, recipe={"shell": [{"run": "echo now waiting {arch}; sleep 600", "when": "before"}]})
+    project = app(
+        base=base,
+        recipe={"shell": [{"run": "echo now waiting {arch}; sleep 600", "when": "before"}]},
+    )
     before = traces(project, "docker")
     with start_slow_build(project, "--arch=gfx950", "--arch=gfx90a") as build:
         build.send_signal(signal.SIGINT)
@@ -81,15 +90,24 @@ def test_interrupting_several_builds_stops_them_all(app):
 
 
 def waiting_processes(mark):
-    return subprocess.run(["pgrep", "-f", f"sleep 600.{mark}"], capture_output=True, text=True).stdout.split()
+    return subprocess.run(
+        ["pgrep", "-f", f"sleep 600.{mark}"], capture_output=True, text=True
+    ).stdout.split()
 
 
 @pytest.mark.parametrize(
-    ("engine", "number"), [("docker", signal.SIGINT), ("docker", signal.SIGTERM), ("podman", signal.SIGINT)]
+    ("engine", "number"),
+    [("docker", signal.SIGINT), ("docker", signal.SIGTERM), ("podman", signal.SIGINT)],
 )
 def test_interrupted_build_leaves_no_tag_container_or_process(app, engine, number):
-    base, mark = derive(tag("wheels"), f"LABEL test={os.urandom(4).hex()}", engine=engine), os.getpid()
-    project = app(base=base, recipe={"shell": [{"run": f"echo now waiting; sleep 600.{mark}", "when": "before"}]})
+    base, mark = (
+        derive(tag("wheels"), f"LABEL test={os.urandom(4).hex()}", engine=engine),
+        os.getpid(),
+    )
+    project = app(
+        base=base,
+        recipe={"shell": [{"run": f"echo now waiting; sleep 600.{mark}", "when": "before"}]},
+    )
     before = traces(project, engine)
     with start_slow_build(project, f"--engine={engine}", "-t", project.tag) as build:
         build.send_signal(number)

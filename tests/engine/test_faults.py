@@ -12,8 +12,13 @@ from tests.support.containers import ROCMIMG, docker, rocmimg, shell
 def test_engine_that_is_missing_or_stopped(app, tmp_path):
     project = app()
     missing = project.build(env=os.environ | {"PATH": str(tmp_path)}, status=4)
-    assert all(words in missing.err for words in ("docker: not installed", "podman: not installed", "next: Install"))
-    stopped = project.build("--engine=docker", env=os.environ | {"DOCKER_HOST": f"unix://{tmp_path}/none"}, status=4)
+    assert all(
+        words in missing.err
+        for words in ("docker: not installed", "podman: not installed", "next: Install")
+    )
+    stopped = project.build(
+        "--engine=docker", env=os.environ | {"DOCKER_HOST": f"unix://{tmp_path}/none"}, status=4
+    )
     assert "no container engine answers" in stopped.err
 
 
@@ -54,15 +59,24 @@ class Relay:
 
 def test_engine_that_dies_mid_build(app, tmp_path_factory):
     path = tmp_path_factory.mktemp("s") / "relay"
-    relay = Relay(path, docker("context", "inspect", "--format={{.Endpoints.docker.Host}}").removeprefix("unix://"))
+    relay = Relay(
+        path,
+        docker("context", "inspect", "--format={{.Endpoints.docker.Host}}").removeprefix("unix://"),
+    )
     project = app(recipe={"shell": [{"run": "echo now waiting; sleep 120", "when": "before"}]})
     command = [*ROCMIMG, "build", *map(str, project.flags()), "--verbose", "--engine=docker"]
     env = os.environ | {"DOCKER_HOST": f"unix://{path}"}
-    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as build:
+    with subprocess.Popen(
+        command, env=env, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True
+    ) as build:
         assert any("now waiting" in line for line in build.stderr)
         relay.cut()
         rest = build.stderr.read()
-    assert (build.returncode, "the engine stopped during the build" in rest, "next: Start it" in rest) == (
+    assert (
+        build.returncode,
+        "the engine stopped during the build" in rest,
+        "next: Start it" in rest,
+    ) == (
         4,
         True,
         True,
@@ -84,7 +98,9 @@ def test_registry_that_is_down_and_base_that_is_absent(app):
 
 
 def test_disk_that_fills_in_a_step(app):
-    ran = app(recipe={"shell": [{"run": "echo data > /dev/full", "when": "before"}]}).build(status=4)
+    ran = app(recipe={"shell": [{"run": "echo data > /dev/full", "when": "before"}]}).build(
+        status=4
+    )
     assert "disk is full" in ran.err
 
 
@@ -95,7 +111,10 @@ def test_two_builds_at_once_then_a_damaged_cache(app, index, tmp_path):
         os.environ | {"ROCMIMG_CACHE_DIR": str(tmp_path / "cache")},
     )
     with ThreadPoolExecutor(2) as pool:
-        ids = {ran.json["images"][0]["id"] for ran in pool.map(lambda _: project.build(env=env), range(2))}
+        ids = {
+            ran.json["images"][0]["id"]
+            for ran in pool.map(lambda _: project.build(env=env), range(2))
+        }
     assert len(ids) == 1
     for path in (tmp_path / "cache").rglob("*"):
         if path.is_file() and not path.is_symlink():

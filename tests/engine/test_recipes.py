@@ -9,7 +9,16 @@ import pytest
 from rocmimg.probe.cpus import usable_cpus
 from tests.standin.images import tag
 from tests.support.binaries import bundle, elf
-from tests.support.containers import STACK_CHECKS, derive, inspect, new_tag, python, rocmimg, shell, verify
+from tests.support.containers import (
+    STACK_CHECKS,
+    derive,
+    inspect,
+    new_tag,
+    python,
+    rocmimg,
+    shell,
+    verify,
+)
 from tests.support.packages import Index, project_files, wheel, write_files
 from tests.support.repositories import commit, git
 
@@ -26,7 +35,9 @@ AWKWARD = """it's "quoted" $HOME ${X:-y} `id` \\n {{ 1 + 1 }} # é -x\\"""
 
 
 def change(path, old, new):
-    return "".join(difflib.unified_diff(old.splitlines(True), new.splitlines(True), f"a/{path}", f"b/{path}"))
+    return "".join(
+        difflib.unified_diff(old.splitlines(True), new.splitlines(True), f"a/{path}", f"b/{path}")
+    )
 
 
 def hip_extension(folder, arch='os.environ["PYTORCH_ROCM_ARCH"]'):
@@ -42,7 +53,10 @@ def test_components_compile_for_the_arch_once(app, index, tmp_path):
     index.wheel("small", "1.0")
     index.wheel("pinned", "1.0")
     index.wheel("pinned", "2.0")
-    write_files(tmp_path / "later", project_files("later", on_build="import ext.build") | {"scripts/train.py": ""})
+    write_files(
+        tmp_path / "later",
+        project_files("later", on_build="import ext.build") | {"scripts/train.py": ""},
+    )
     components = [
         hip_extension(tmp_path) | {"env": {"FLAVOUR": "for {arch}"}},
         {"name": "later", "path": "../later", "editable": True},
@@ -64,7 +78,10 @@ def test_components_compile_for_the_arch_once(app, index, tmp_path):
     show = "import ext.build as b, ext, later, os, torchvision; print(b.STAMP, b.JOBS, b.FLAVOUR, "
     show += "ext.__version__, later.__file__, torchvision.__version__, os.getenv('FLAVOUR'))"
     stamp, rest = python(project.tag, show).split(" ", 1)
-    assert rest == f"{usable_cpus()} for gfx942 patched /workspace/later/later/__init__.py 0.30+mine None"
+    assert (
+        rest
+        == f"{usable_cpus()} for gfx942 patched /workspace/later/later/__init__.py 0.30+mine None"
+    )
     assert "later" in shell(project.tag, "pip list --editable")
     harmed = derive(project.tag, "RUN echo >> /workspace/later/later/__init__.py")
     assert verify(harmed, "protected-files", "--base", tag("wheels"))[1].startswith(
@@ -79,8 +96,13 @@ def test_components_compile_for_the_arch_once(app, index, tmp_path):
 
 
 def test_extension_that_ignores_the_arch_fails_and_is_named(app, tmp_path):
-    project = app(recipe={"components": [hip_extension(tmp_path, arch='"gfx90a"') | {"requires": []}]})
-    assert "site-packages/ext/kernels.so of ext 1.0 has gfx90a" in project.build(status=1).checks["gfx-code"]["detail"]
+    project = app(
+        recipe={"components": [hip_extension(tmp_path, arch='"gfx90a"') | {"requires": []}]}
+    )
+    assert (
+        "site-packages/ext/kernels.so of ext 1.0 has gfx90a"
+        in project.build(status=1).checks["gfx-code"]["detail"]
+    )
 
 
 def test_declared_version_and_requirements_are_held_against_the_wheel(app, tmp_path):
@@ -98,7 +120,9 @@ def test_declared_version_and_requirements_are_held_against_the_wheel(app, tmp_p
 def test_apt_remove_shell_patches_overlay_template_and_awkward_text(app, index, engine):
     index.wheel("library", "1.0")
     files = {
-        "library.patch": change("library/__init__.py", "__version__ = '1.0'\n", "__version__ = 'patched'\n"),
+        "library.patch": change(
+            "library/__init__.py", "__version__ = '1.0'\n", "__version__ = 'patched'\n"
+        ),
         "extra.j2": "{% block project %}{{ super() }}RUN touch /from-template\n{% endblock %}",
         "docs/big.bin": "",
         "données du test/it's é.txt": "",
@@ -109,15 +133,22 @@ def test_apt_remove_shell_patches_overlay_template_and_awkward_text(app, index, 
         "exclude": ["/docs"],
         "template": "extra.j2",
         "env": {"AWKWARD": AWKWARD, "WHERE": "nowhere"},
-        "arch": {"MI300X": {"env": {"WHERE": "{site-packages} on {arch}"}}, "gfx950": {"add": ["absent"]}},
+        "arch": {
+            "MI300X": {"env": {"WHERE": "{site-packages} on {arch}"}},
+            "gfx950": {"add": ["absent"]},
+        },
         "patches": [{"file": "library.patch", "directory": "{site-packages}"}],
-        "shell": [{"run": "echo '# mended' >> {site-packages}/torch/hub.py", "replaces": ["torch"]}],
+        "shell": [
+            {"run": "echo '# mended' >> {site-packages}/torch/hub.py", "replaces": ["torch"]}
+        ],
         "smoke": {"command": AWKWARD + "\nsecond line"},
     }
     project = app("library", recipe=recipe, files=files)
     assert project.build(f"--engine={engine}").checks["protected-files"]["status"] == "passed"
     script = "ls /from-template d*/*; printenv AWKWARD WHERE; "
-    script += 'python -c "import library; print(library.__version__)"; pip list | grep -c vision || :'
+    script += (
+        'python -c "import library; print(library.__version__)"; pip list | grep -c vision || :'
+    )
     wanted = [
         "/from-template",
         "données du test/it's é.txt",
@@ -128,7 +159,9 @@ def test_apt_remove_shell_patches_overlay_template_and_awkward_text(app, index, 
     ]
     assert shell(project.tag, script, engine=engine).split("\n") == wanted
     assert (
-        json.loads(inspect(project.tag, engine)["Config"]["Labels"]["io.rocmimg.launch"])["smoke"]["command"]
+        json.loads(inspect(project.tag, engine)["Config"]["Labels"]["io.rocmimg.launch"])["smoke"][
+            "command"
+        ]
         == recipe["smoke"]["command"]
     )
     assert engine == "podman" or shell(project.tag, "hello") == "Hello, world!"
@@ -136,9 +169,14 @@ def test_apt_remove_shell_patches_overlay_template_and_awkward_text(app, index, 
 
 def test_patch_or_script_that_fails_or_oversteps_fails_the_build(app):
     stale = {"files": {"stale.patch": change("torch/hub.py", "not there\n", "new\n")}}
-    ran = app(recipe={"patches": [{"file": "stale.patch", "directory": "{site-packages}"}]}, **stale).build(status=1)
+    ran = app(
+        recipe={"patches": [{"file": "stale.patch", "directory": "{site-packages}"}]}, **stale
+    ).build(status=1)
     assert "Applying stale.patch: patch exited with status 1" in ran.err
-    assert "shell step 1: bash exited" in app(recipe={"shell": [{"run": "false | true; true"}]}).build(status=1).err
+    assert (
+        "shell step 1: bash exited"
+        in app(recipe={"shell": [{"run": "false | true; true"}]}).build(status=1).err
+    )
     ran = app(recipe={"shell": [{"run": "echo >> {site-packages}/torch/hub.py"}]}).build(status=1)
     assert 'declare `replaces = ["torch"]`' in ran.err
 
@@ -154,10 +192,15 @@ def test_base_without_torch_gets_it_from_a_named_index(app, index, request):
     for name in ("torch", "triton", "helper"):
         index.wheel(name, "2.13.0")
     index.wheel("liger", "1.0", ["triton", "torch"])
-    base = derive(tag("wheels"), "RUN cd /opt/venv/lib/python3.12/site-packages; rm -r torch* triton*")
+    base = derive(
+        tag("wheels"), "RUN cd /opt/venv/lib/python3.12/site-packages; rm -r torch* triton*"
+    )
     assert "has no torch" in app(base=base).build(status=3).err
 
-    recipe = {"torch": {"index": rocm.url, "packages": ["torch==2.13.0"]}, "exclude-newer": "2026-07-22"}
+    recipe = {
+        "torch": {"index": rocm.url, "packages": ["torch==2.13.0"]},
+        "exclude-newer": "2026-07-22",
+    }
     project = app("liger", base=base, recipe=recipe)
     assert "torch, triton-rocm are unchanged" in project.build().checks["protected-files"]["detail"]
     assert python(project.tag, "import liger, triton; print(triton.BUILD)") == "rocm"
@@ -173,12 +216,27 @@ def test_base_without_torch_gets_it_from_a_named_index(app, index, request):
 def test_setup_py_project_with_the_recipe_that_init_wrote(tmp_path):
     setup = "from setuptools import setup\nimport torch\n"
     setup += "setup(name='mine', version='1', packages=['mine'], install_requires=['torch==2.1', 'six'])\n"
-    folder = write_files(tmp_path / "mine", {"setup.py": setup, "mine/__init__.py": "import six, torch\n"})
+    folder = write_files(
+        tmp_path / "mine", {"setup.py": setup, "mine/__init__.py": "import six, torch\n"}
+    )
     rocmimg("init", folder, "--base", tag("pytorch"))
     skips = [f"--skip-check={check}" for check in STACK_CHECKS]
     rocmimg("lock", folder, "--arch=gfx942")
-    ran = rocmimg("build", folder, "--arch=gfx942", "--network=host", "--locked", "--json", "-t", new_tag(), *skips)
+    ran = rocmimg(
+        "build",
+        folder,
+        "--arch=gfx942",
+        "--network=host",
+        "--locked",
+        "--json",
+        "-t",
+        new_tag(),
+        *skips,
+    )
     assert ran.checks["imports"] == {"id": "imports", "status": "passed", "detail": "mine"}
     assert "the project asks for ==2.1" in ran.err
     write_files(folder, {"setup.py": setup.replace("'six'", "'six', 'idna'")})
-    assert "the lock is out of date" in rocmimg("build", folder, "--arch=gfx942", "--locked", status=3).err
+    assert (
+        "the lock is out of date"
+        in rocmimg("build", folder, "--arch=gfx942", "--locked", status=3).err
+    )

@@ -23,9 +23,20 @@ def publish(tmp_path, index, request):
     base = user.import_tiny_base(new_tag())
 
     def run(registry, *flags, version="1.0", status=0):
-        files = project_files("app", version=version) | {"rocmimg.toml": "exclude-newer = 2026-07-22"}
-        options = [*TINY_FLAGS, f"--base={base}", "--push", f"--registry={registry}", "--json", *flags]
-        return user.rocmimg("build", write_files(tmp_path / "app", files), *options, status=status).json["images"][0]
+        files = project_files("app", version=version) | {
+            "rocmimg.toml": "exclude-newer = 2026-07-22"
+        }
+        options = [
+            *TINY_FLAGS,
+            f"--base={base}",
+            "--push",
+            f"--registry={registry}",
+            "--json",
+            *flags,
+        ]
+        return user.rocmimg(
+            "build", write_files(tmp_path / "app", files), *options, status=status
+        ).json["images"][0]
 
     return run
 
@@ -34,7 +45,11 @@ def publish(tmp_path, index, request):
 @pytest.mark.parametrize("publish", ["podman"], indirect=True)
 def test_first_push_where_an_absent_tag_is_refused(registry, publish):
     def refuse(method, path, exists):
-        return 403 if method in ("GET", "HEAD") and "/manifests/gfx942-" in path and not exists else None
+        return (
+            403
+            if method in ("GET", "HEAD") and "/manifests/gfx942-" in path and not exists
+            else None
+        )
 
     with strict_front(registry, refuse) as front:
         assert publish(front)["status"] == "pushed"
@@ -61,7 +76,9 @@ def test_tags_leaves_out_buildkits_caches(registry, publish, cli):
     for version, kind in (("1.0", "false"), ("2.0", "true")):
         cache = f"--cache-to=type=registry,ref={registry}/app:cache-{kind},image-manifest={kind},oci-mediatypes=true"
         publish(registry, cache, version=version)
-    assert {"cache-false", "cache-true"} <= set(execute("crane", "ls", f"{registry}/app").out.split())
+    assert {"cache-false", "cache-true"} <= set(
+        execute("crane", "ls", f"{registry}/app").out.split()
+    )
     ran = cli("tags", "app", f"--registry={registry}", "--json")
     assert ran.status == 0
     assert [entry["tag"][:6] for entry in ran.json["tags"]] == ["gfx942"] * 3
@@ -71,7 +88,15 @@ def test_tags_leaves_out_buildkits_caches(registry, publish, cli):
 def make_certificate(folder, name):
     """Self-signed, so that it is its own authority."""
     key, certificate = folder / f"{name}.key", folder / f"{name}.pem"
-    options = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", f"/CN={name}"]
+    options = [
+        "-newkey",
+        "ec",
+        "-pkeyopt",
+        "ec_paramgen_curve:P-256",
+        "-nodes",
+        "-subj",
+        f"/CN={name}",
+    ]
     options += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
     execute("openssl", "req", "-x509", *options)
     return str(certificate), str(key)
@@ -79,7 +104,9 @@ def make_certificate(folder, name):
 
 @pytest.mark.parametrize("folder", [".config/containers", ".config/docker", ".docker"])
 def test_private_authority_and_client_certificate_from_certs_d(tmp_path, monkeypatch, cli, folder):
-    (server, server_key), (client, client_key) = (make_certificate(tmp_path, name) for name in ("server", "client"))
+    (server, server_key), (client, client_key) = (
+        make_certificate(tmp_path, name) for name in ("server", "client")
+    )
     monkeypatch.setenv("HOME", str(tmp_path))
     for name in ("DOCKER_CONFIG", "XDG_CONFIG_HOME"):
         monkeypatch.delenv(name, raising=False)

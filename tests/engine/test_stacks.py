@@ -27,7 +27,11 @@ def build(recipe, base, *flags):
 
 def test_skyrl(tmp_path):
     checks, image = build(skyrl_from_its_sdist(tmp_path, reset=["apt"]), "vllm")
-    assert checks["imports"]["detail"].startswith("skyrl.tinker.api, skyrl.train.trainer:RayPPOTrainer")
+    assert checks["imports"]["detail"].startswith(
+        "skyrl.tinker.api, skyrl.train.trainer:RayPPOTrainer"
+    )
     assert not inspect(image)["Config"]["Entrypoint"]
-    assert python(image, "import skyrl_gym; print(skyrl_gym.__file__)").startswith("/workspace/skyrl/skyrl-gym/")
+    assert python(image, "import skyrl_gym; print(skyrl_gym.__file__)").startswith(
+        "/workspace/skyrl/skyrl-gym/"
+    )
     assert shell(image, TINKER_LAUNCH).splitlines()[-1] == "7.2.53211"

@@ -29,13 +29,26 @@ EVERYTHING = {"base", "build-part", "project-tools", *MAIN_CHAIN}
 def cache_keys(files):
     """For each stage: its text, the context folders that it reads, and the keys of the stages that it uses."""
     keys = {}
-    for text in re.split(r"(?m)^(?=FROM )", re.sub(r"(?m)^#.*\n", "", files["Dockerfile"].decode()))[1:]:
+    for text in re.split(
+        r"(?m)^(?=FROM )", re.sub(r"(?m)^#.*\n", "", files["Dockerfile"].decode())
+    )[1:]:
         parent, name = re.match(r"FROM (\S+) AS (\S+)", text).groups()
-        folders = tuple(f"{folder}/" for folder in re.findall(r'(?:bind,source=|COPY \[?"?)([\w/][\w/-]*)', text))
-        read = digest_of(
-            {path: data for path, data in files.items() if path.startswith(folders) and path != "installer/uv"}
+        folders = tuple(
+            f"{folder}/"
+            for folder in re.findall(r'(?:bind,source=|COPY \[?"?)([\w/][\w/-]*)', text)
         )
-        keys[name] = (text, read, [keys.get(stage) for stage in (parent, *re.findall(r"from=([\w-]+)", text))])
+        read = digest_of(
+            {
+                path: data
+                for path, data in files.items()
+                if path.startswith(folders) and path != "installer/uv"
+            }
+        )
+        keys[name] = (
+            text,
+            read,
+            [keys.get(stage) for stage in (parent, *re.findall(r"from=([\w-]+)", text))],
+        )
     return keys
 
 
@@ -73,7 +86,10 @@ CHANGES = {
     "dependency": ({"recipe": {"add": ["b"]}}, MAIN_CHAIN),
     "imports": ({"recipe": {"imports": ["a"]}}, PROJECT),
     "env": ({"recipe": {"env": {"A": "b"}}}, {"seal", *AFTER_THE_SEAL}),
-    "component": ({"part": {"part/__init__.py": "# edited"}}, {"build-part", "components", "seal", *AFTER_THE_SEAL}),
+    "component": (
+        {"part": {"part/__init__.py": "# edited"}},
+        {"build-part", "components", "seal", *AFTER_THE_SEAL},
+    ),
     "template": ({"edit": ("TEMPLATES/Dockerfile.j2", "/bin/bash", "/bin/sh")}, {"image"}),
     "policy for checks": ({"edit": ("CONSTRAINTS/cuda.toml", '"libnvrtc",', "")}, AFTER_THE_SEAL),
     "policy for builds": (
@@ -86,7 +102,9 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("what", CHANGES)
-def test_change_reaches_exactly_its_stages_and_the_immutable_tag(plan, index, tmp_path, shipped, what):
+def test_change_reaches_exactly_its_stages_and_the_immutable_tag(
+    plan, index, tmp_path, shipped, what
+):
     index.wheel("a", "1.0")
     index.wheel("b", "1.0")
     (tmp_path / "fingerprints").touch()
@@ -97,10 +115,16 @@ def test_change_reaches_exactly_its_stages_and_the_immutable_tag(plan, index, tm
         write_files(tmp_path / "part", project_files("part") | (part or {}))
         recipe = {"components": [{"name": "part", "path": "../part"}]} | (recipe or {})
         planned = plan(files=project_files("app", ["a"]) | (files or {}), recipe=recipe, arch=arch)
-        planned = replace(planned, inventory=replace(planned.inventory, fingerprints=tmp_path / "fingerprints"))
+        planned = replace(
+            planned, inventory=replace(planned.inventory, fingerprints=tmp_path / "fingerprints")
+        )
         image, uv = Image(base, [], [], {}, {}, ""), Uv(HostSettings(), planned.inventory)
-        keys = cache_keys(rendering.render(planned, Base("localhost/x", image, None), uv, {"a": "b"}))
-        return keys, identity.inputs_digest(planned.recipe, arch, base, Fetcher(HostSettings(), Progress()), None)
+        keys = cache_keys(
+            rendering.render(planned, Base("localhost/x", image, None), uv, {"a": "b"})
+        )
+        return keys, identity.inputs_digest(
+            planned.recipe, arch, base, Fetcher(HostSettings(), Progress()), None
+        )
 
     change, stages = CHANGES[what]
     (before, old_tag), (after, new_tag) = render(), render(**change)

@@ -28,31 +28,51 @@ REQUIREMENTS = {
 
 
 def plan_of(folder, files):
-    plan = plan_on(modelled(), load_target(str(write_files(folder, files))).for_arch("gfx942", {"base": "localhost/x"}))
-    return locked(plan), [(row.action, row.subject) for row in plan.findings if not row.name.startswith("-")]
+    plan = plan_on(
+        modelled(),
+        load_target(str(write_files(folder, files))).for_arch("gfx942", {"base": "localhost/x"}),
+    )
+    return locked(plan), [
+        (row.action, row.subject) for row in plan.findings if not row.name.startswith("-")
+    ]
 
 
 @pytest.fixture
 def expected(index):
     index.wheel("my-lib", "1.0")
     index.wheel("my-lib", "2.0")
-    return {"my-lib": "1.0"}, [("kept", "my-lib<2"), ("dropped", "torch==2.1"), ("added", "my-lib 1.0")]
+    return {"my-lib": "1.0"}, [
+        ("kept", "my-lib<2"),
+        ("dropped", "torch==2.1"),
+        ("added", "my-lib 1.0"),
+    ]
 
 
 @pytest.mark.parametrize("saved", SAVED)
 def test_encodings(expected, tmp_path, saved):
-    pyproject = project_files("app", project={"optional-dependencies": {"x": ["my-lib<2", "torch==2.1"]}})[
-        "pyproject.toml"
-    ]
+    pyproject = project_files(
+        "app", project={"optional-dependencies": {"x": ["my-lib<2", "torch==2.1"]}}
+    )["pyproject.toml"]
     texts = {"pyproject.toml": pyproject, "rocmimg.toml": tomlkit.dumps({"extras": ["X"]})}
-    assert plan_of(tmp_path / "mon projet é", {name: SAVED[saved](text) for name, text in texts.items()}) == expected
-    assert plan_of(tmp_path / "plain", {"requirements.txt": SAVED[saved]("my-lib<2\ntorch==2.1\n")}) == expected
+    assert (
+        plan_of(
+            tmp_path / "mon projet é", {name: SAVED[saved](text) for name, text in texts.items()}
+        )
+        == expected
+    )
+    assert (
+        plan_of(tmp_path / "plain", {"requirements.txt": SAVED[saved]("my-lib<2\ntorch==2.1\n")})
+        == expected
+    )
 
 
 @pytest.mark.parametrize("style", REQUIREMENTS)
 def test_requirements_styles(expected, tmp_path, style):
     assert (
-        plan_of(tmp_path, {"requirements.txt": REQUIREMENTS[style], "dossier é/more.txt": "my-lib<2\ntorch==2.1"})
+        plan_of(
+            tmp_path,
+            {"requirements.txt": REQUIREMENTS[style], "dossier é/more.txt": "my-lib<2\ntorch==2.1"},
+        )
         == expected
     )
 
@@ -67,6 +87,9 @@ def test_ambiguous_or_oversized_text_is_refused(tmp_path):
 
 
 def test_includes_have_a_depth_limit_and_are_read_once(cli, tmp_path):
-    write_files(tmp_path, {f"{n}.txt": f"-r {n + 1}.txt\n-r {n + 1}.txt\n" for n in range(40)} | {"40.txt": "a\n"})
+    write_files(
+        tmp_path,
+        {f"{n}.txt": f"-r {n + 1}.txt\n-r {n + 1}.txt\n" for n in range(40)} | {"40.txt": "a\n"},
+    )
     assert "over 32 deep" in cli("prune", tmp_path / "0.txt").err
     assert cli("prune", tmp_path / "10.txt").out == "a\n"

@@ -28,7 +28,9 @@ class Environment:
     def __init__(self, folder, index):
         self.folder, self.venv = folder, folder / "venv"
         hidden = ("PIP_", "UV_", "PYTHON", "XDG_CONFIG")
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)} | {
+        self.env = {
+            name: value for name, value in os.environ.items() if not name.startswith(hidden)
+        } | {
             "PATH": f"{self.venv}/bin:{Path(UV).parent}:{os.environ['PATH']}",
             "VIRTUAL_ENV": str(self.venv),
             "XDG_CONFIG_DIRS": str(folder / "etc"),
@@ -67,25 +69,40 @@ class Environment:
 
     def files(self):
         paths = [*self.venv.rglob("*"), *self.folder.glob("etc/**/*")]
-        return {path: path.is_file() and path.read_bytes() for path in paths if "__pycache__" not in path.parts}
+        return {
+            path: path.is_file() and path.read_bytes()
+            for path in paths
+            if "__pycache__" not in path.parts
+        }
 
 
 @pytest.fixture
 def unsealed(tmp_path, index):
-    cuda = {"torch": ["2.12.0", "2.13.0", "2.16.0"], "triton": ["3.7.1", "3.9.0"], "torchvision": ["0.29.0"]}
+    cuda = {
+        "torch": ["2.12.0", "2.13.0", "2.16.0"],
+        "triton": ["3.7.1", "3.9.0"],
+        "torchvision": ["0.29.0"],
+    }
     cuda |= {"torchaudio": ["2.11.0"], "vllm": ["0.35.0"], "flash-attn": ["2.8.3", "2.9.0"]}
     for name, versions in cuda.items():
         for version in versions:
             files = {f"{name.replace('-', '_')}/__init__.py": "BUILD = 'cuda'\n"}
-            index.wheel(name, version, {"torch": ["triton"], "triton": []}.get(name, ["torch"]), files=files)
+            index.wheel(
+                name, version, {"torch": ["triton"], "triton": []}.get(name, ["torch"]), files=files
+            )
     index.wheel("liger-kernel", "1.0", ["torch", "triton>=2.3"])
     index.wheel("exact", "1.0", ["triton==3.7.1"])
     index.wheel("plain", "1.0")
-    index.sdist("compiled", build_requires=["torch"], on_build="import torch; assert torch.BUILD == 'rocm'")
-    write_files(tmp_path, {"torch-2.16.0-py3-none-any.whl": index.files["torch-2.16.0-py3-none-any.whl"][1]})
+    index.sdist(
+        "compiled", build_requires=["torch"], on_build="import torch; assert torch.BUILD == 'rocm'"
+    )
+    write_files(
+        tmp_path, {"torch-2.16.0-py3-none-any.whl": index.files["torch-2.16.0-py3-none-any.whl"][1]}
+    )
     dev = {"optional-dependencies": {"dev": ["liger-kernel"]}}
     write_files(
-        tmp_path / "mine", project_files("mine", ["torch==2.13.0", 'liger-kernel; extra == "dev"'], project=dev)
+        tmp_path / "mine",
+        project_files("mine", ["torch==2.13.0", 'liger-kernel; extra == "dev"'], project=dev),
     )
     write_files(tmp_path / "other", project_files("other", ["torch==2.12.0"]))
     return Environment(tmp_path, index)
@@ -146,16 +163,22 @@ def test_ignore_installed_and_uninstalling_the_alias(sealed):
 
 
 @pytest.mark.parametrize(
-    "command", ["uv run python -V", "uv sync", "uv sync --active --inexact", "uv sync --frozen --active"]
+    "command",
+    ["uv run python -V", "uv sync", "uv sync --active --inexact", "uv sync --frozen --active"],
 )
 def test_uv_project_with_a_cuda_lock_is_refused(unsealed, command):
     unsealed.run("uv lock", cwd="other")
     unsealed.rocmimg("guard")
     assert unsealed.run(command, cwd="other", status=None).status
-    assert unsealed.run(command, cwd="other", status=None, UV_PROJECT_ENVIRONMENT=str(unsealed.venv)).status
+    assert unsealed.run(
+        command, cwd="other", status=None, UV_PROJECT_ENVIRONMENT=str(unsealed.venv)
+    ).status
     assert unsealed.is_intact
     assert not list(unsealed.folder.glob("other/.venv/lib/*/site-packages/torch"))
-    assert unsealed.run(f'uv run --active --no-sync python -c "{BUILDS}"', cwd="other").out == "{'rocm'}\n"
+    assert (
+        unsealed.run(f'uv run --active --no-sync python -c "{BUILDS}"', cwd="other").out
+        == "{'rocm'}\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -169,15 +192,27 @@ def test_documented_ways_to_opt_out_and_check_sees_the_result(sealed, command, v
     sealed.run(command, **variables)
     assert not sealed.is_intact
     sealed.rocmimg("guard")  # must not bless what has happened since
-    detail = sealed.rocmimg("check", "--json", *only("protected-files"), status=1).checks["protected-files"]["detail"]
+    detail = sealed.rocmimg("check", "--json", *only("protected-files"), status=1).checks[
+        "protected-files"
+    ]["detail"]
     assert "torch 2.13.0+rocm7.2 was replaced by 2.16.0" in detail
 
 
 def test_ci_job_guards_installs_and_checks(sealed, tmp_path):
     sealed.run("pip install -e .[dev]", cwd="mine")
-    ids = ["protected-files", "ownership", "cuda-packages", "gfx-code", "requirements", "seal", "imports"]
+    ids = [
+        "protected-files",
+        "ownership",
+        "cuda-packages",
+        "gfx-code",
+        "requirements",
+        "seal",
+        "imports",
+    ]
     files = ["--junit", tmp_path / "junit.xml", "--summary", tmp_path / "summary.md"]
-    checks = sealed.rocmimg("check", "--arch=gfx942", "--import=mine", "--json", *only(*ids), *files).checks
+    checks = sealed.rocmimg(
+        "check", "--arch=gfx942", "--import=mine", "--json", *only(*ids), *files
+    ).checks
     assert {checks[name]["status"] for name in ids} == {"passed"}
     assert 'failures="0"' in (tmp_path / "junit.xml").read_text()
     assert "| protected-files | passed |" in (tmp_path / "summary.md").read_text()
@@ -199,7 +234,10 @@ def test_existing_settings_are_merged_and_undo_restores_them(unsealed):
     assert (unsealed.folder / "pins.txt").read_text().startswith("plain==1.0  # theirs\n")
     for tool in ("pip", "uv pip"):
         assert unsealed.run(f"{tool} install torchaudio", status=None).status
-    assert json.loads(unsealed.rocmimg("guard", "--undo", "--json").out) == {"changed": True, "kept": []}
+    assert json.loads(unsealed.rocmimg("guard", "--undo", "--json").out) == {
+        "changed": True,
+        "kept": [],
+    }
     assert unsealed.files() == before
     assert (unsealed.folder / "pins.txt").read_text() == "plain==1.0  # theirs\n"
 
@@ -226,7 +264,11 @@ def test_guard_sets_a_linked_file_aside_and_undo_links_it_again(unsealed):
 
 def test_constraints_come_from_metadata(unsealed):
     lines = unsealed.rocmimg("constraints").out.splitlines()
-    assert {"torch==2.13.0+rocm7.2", "triton==3.7.1+rocm", "torchaudio==0+cuda.build.blocked"} <= set(lines)
+    assert {
+        "torch==2.13.0+rocm7.2",
+        "triton==3.7.1+rocm",
+        "torchaudio==0+cuda.build.blocked",
+    } <= set(lines)
     (unsealed.folder / "pins.txt").write_text("\n".join(lines))
     assert unsealed.run("pip install -c pins.txt liger-kernel", status=None).status
     assert unsealed.is_intact

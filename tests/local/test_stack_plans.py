@@ -26,7 +26,11 @@ PAIRS = [(name, arch) for name in builtin_recipes() for arch in load_target(name
 # The one whole freeze is of a later vLLM image. It supplies the ordinary packages, less its own ROCm.
 FREEZE = "vllm-dev-nightly-rocm10.1-gfx1250"
 NO_SDK = dict.fromkeys(
-    ["rocm", "rocm-bootstrap", *(f"rocm-sdk-{part}" for part in ("core", "devel", "device-gfx1250", "libraries"))]
+    [
+        "rocm",
+        "rocm-bootstrap",
+        *(f"rocm-sdk-{part}" for part in ("core", "devel", "device-gfx1250", "libraries")),
+    ]
 )
 SGLANG_720 = {"sglang": "0.5.12.post1"}
 MODELS = {
@@ -43,9 +47,19 @@ MODELS = {
         "2.35",
         NO_SDK | {"tokenizers": "0.22.2"},
     ),
-    "vllm/vllm-openai-rocm:v0.32": ([FREEZE, "vllm-openai-rocm-v0.32.0"], "3.12.15", "2.35", NO_SDK),
+    "vllm/vllm-openai-rocm:v0.32": (
+        [FREEZE, "vllm-openai-rocm-v0.32.0"],
+        "3.12.15",
+        "2.35",
+        NO_SDK,
+    ),
     "lmsysorg/sglang:v0.5.12": (["sglang-v0.5.11-rocm720-mi30x"], "3.10.12", "2.35", SGLANG_720),
-    "rocm700": (["sglang-v0.5.7-rocm700"], "3.10.12", "2.35", {"sglang-router": "0.3.2", "torchvision": "0.24.0"}),
+    "rocm700": (
+        ["sglang-v0.5.7-rocm700"],
+        "3.10.12",
+        "2.35",
+        {"sglang-router": "0.3.2", "torchvision": "0.24.0"},
+    ),
 }
 COMPONENT_VERSIONS = {"transformer-engine": "2.8.0", "megatron-core": "0.16.0", "sglang": "0.5.16"}
 
@@ -64,7 +78,9 @@ def substituted(stack, arch, manifests, folder):
         path.chmod(0o755)
     changes = {"source": {"path": "source"}, "components": []}
     for component in recipe.components:
-        files = placeholder(component.name, COMPONENT_VERSIONS.get(component.name, "0.1"), ["torch"])
+        files = placeholder(
+            component.name, COMPONENT_VERSIONS.get(component.name, "0.1"), ["torch"]
+        )
         rev = commit(folder / component.name, files)
         changes["components"].append({"name": component.name, "git": component.name, "rev": rev})
     for number, patch in enumerate(recipe.patches):
@@ -102,14 +118,17 @@ def test_plans_without_cuda_and_renders(planned, tmp_path, stack, arch):
     (tmp_path / "fingerprints").touch()
     plan = replace(plan, inventory=replace(plan.inventory, fingerprints=tmp_path / "fingerprints"))
     image = Image("0" * 64, [], [], {}, {"NVTE_FUSED_ATTN": "1"}, "")
-    files = render(plan, Base(plan.recipe.base, image, None), Uv(HostSettings(), plan.inventory), {"a": "b"})
+    files = render(
+        plan, Base(plan.recipe.base, image, None), Uv(HostSettings(), plan.inventory), {"a": "b"}
+    )
     assert f'PYTORCH_ROCM_ARCH="{arch}"' in files["Dockerfile"].decode()
     assert (b"rocmimg-unset.pth" in files["steps/seal/step.json"]) == (stack in ("miles", "vime"))
 
 
 def skyrl(plan):
     assert (
-        finding(plan, "dropped", "vllm").reason == "the base provides 0.23.0+rocm723, but the project asks for ==0.26.0"
+        finding(plan, "dropped", "vllm").reason
+        == "the base provides 0.23.0+rocm723, but the project asks for ==0.26.0"
     )
     assert list(plan.wants.local) == ["skyrl", "skyrl-gym"]
     assert {"uv", "zstandard", "pybase64"} <= set(plan.versions)

@@ -41,15 +41,21 @@ class HollowFinder:
 def show_sglang_a_gpu():
     """Answer what SGLang's layers ask about the GPU as they are imported."""
     os.environ["SGLANG_USE_AITER"] = "0"
-    sys.meta_path.insert(0, HollowFinder("aiter", "mooncake", "sgl_kernel."))  # native code of the real base
+    sys.meta_path.insert(
+        0, HollowFinder("aiter", "mooncake", "sgl_kernel.")
+    )  # native code of the real base
     import torch
 
-    properties = types.SimpleNamespace(gcnArchName="gfx942", major=9, minor=4, multi_processor_count=304)
+    properties = types.SimpleNamespace(
+        gcnArchName="gfx942", major=9, minor=4, multi_processor_count=304
+    )
     torch.cuda.get_device_properties = lambda *_: properties
     torch.cuda.get_device_capability = lambda *_: (9, 4)
     from sglang.srt import utils
 
-    utils.get_device_capability = utils.common.get_device_capability = torch.cuda.get_device_capability
+    utils.get_device_capability = utils.common.get_device_capability = (
+        torch.cuda.get_device_capability
+    )
 
 
 def add_what_only_the_miles_fork_has():

@@ -19,7 +19,10 @@ from . import common, pytorch
 """
 #: The index's nearest releases, for components whose repository cannot be reached.
 RELEASES = {
-    ("miles", "sglang"): {"pypi": "sglang==0.5.16", "editable": False},  # which the fork is based on
+    ("miles", "sglang"): {
+        "pypi": "sglang==0.5.16",
+        "editable": False,
+    },  # which the fork is based on
     ("miles", "megatron-bridge"): {"pypi": "megatron-bridge==0.3.1"},  # the last for Python 3.10
     ("vime", "megatron-bridge"): {"pypi": "megatron-bridge==0.5.0"},
 }
@@ -30,7 +33,10 @@ def is_reachable(url):
     env = os.environ | {"GIT_TERMINAL_PROMPT": "0"}
     try:
         return (
-            subprocess.run(["git", "ls-remote", url, "HEAD"], capture_output=True, env=env, timeout=30).returncode == 0
+            subprocess.run(
+                ["git", "ls-remote", url, "HEAD"], capture_output=True, env=env, timeout=30
+            ).returncode
+            == 0
         )
     except subprocess.TimeoutExpired:
         return False
@@ -43,7 +49,9 @@ def substituted(recipe, folder):
     for component in recipe.components:
         name = component.name
         if name == "transformer-engine":  # it compiles with the whole of ROCm
-            file, data = wheel(name, "2.8.0", files={"transformer_engine/__init__.py": TRANSFORMER_ENGINE})
+            file, data = wheel(
+                name, "2.8.0", files={"transformer_engine/__init__.py": TRANSFORMER_ENGINE}
+            )
             components[name] = {"path": str(write_files(folder, {file: data}) / file)}
         elif (stack, name) in RELEASES and not is_reachable(component.git):
             components[name] = RELEASES[stack, name]
@@ -62,7 +70,10 @@ def substituted(recipe, folder):
 def with_hip_headers(base):
     """Enough to compile torch-memory-saver, which has no device code: Debian's HIP headers, and g++ as hipcc."""
     include = unpacked_from_debian(CURRENT_SUITE, "libamdhip64-dev") / "usr/include"
-    files = {f"rocm/include/{path.relative_to(include)}": path.read_bytes() for path in include.glob("hip/**/*.h*")}
+    files = {
+        f"rocm/include/{path.relative_to(include)}": path.read_bytes()
+        for path in include.glob("hip/**/*.h*")
+    }
     links = "mkdir -p bin lib; ln -s /usr/bin/g++ bin/hipcc; ln -s /usr/lib/*/libamdhip64.so.5 lib/libamdhip64.so"
     settings = "ENV ROCM_PATH=/opt/rocm PATH=$PATH:/opt/rocm/bin"
     return derive(base, "COPY rocm /opt/rocm", f"RUN cd /opt/rocm; {links}", settings, files=files)

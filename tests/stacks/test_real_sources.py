@@ -18,7 +18,11 @@ def stand_in_for(recipe):
     for name in serving.RELEASES:
         engine, _, version = name.partition("-")
         if engine in recipe.base and f":v{version}" in recipe.base:
-            return with_hip_headers(serving.ensure(name)) if recipe.components else serving.ensure(name)
+            return (
+                with_hip_headers(serving.ensure(name))
+                if recipe.components
+                else serving.ensure(name)
+            )
     assert recipe.base.startswith("rocm/pytorch:"), f"there is no stand-in for {recipe.base}"
     images.ensure("pytorch")
     return images.tag("pytorch")
@@ -43,12 +47,16 @@ def built(request, tmp_path_factory):
 
 
 def origin_of(module, image, *flags, first=""):
-    return python(image, f"{first}\nimport {module} as it; print(it.__file__)", *flags).splitlines()[-1]
+    return python(
+        image, f"{first}\nimport {module} as it; print(it.__file__)", *flags
+    ).splitlines()[-1]
 
 
 def run_smoke(image, *flags):
     """`run --smoke`, with no GPU and no network."""
-    printed = rocmimg("run", image, "--smoke", "--print", "--gpus=none", "--network=none", *flags).out
+    printed = rocmimg(
+        "run", image, "--smoke", "--print", "--gpus=none", "--network=none", *flags
+    ).out
     # AstraFlow's launcher clears /dev/shm, which must not be this machine's.
     command = [word.replace("--ipc=host", "--shm-size=1g") for word in shlex.split(printed)]
     return execute(*command, status=None, input="", timeout=900)
@@ -62,18 +70,27 @@ class Stack:
     first = ""
 
     def test_builds_from_its_commit_with_every_check(self, built):
-        assert inspect(built.tag)["Config"]["Labels"]["org.opencontainers.image.revision"] == built.recipe.source.rev
-        assert {name for name, check in built.checks.items() if check["status"] == "not-checked"} <= {"gpu-imports"}
+        assert (
+            inspect(built.tag)["Config"]["Labels"]["org.opencontainers.image.revision"]
+            == built.recipe.source.rev
+        )
+        assert {
+            name for name, check in built.checks.items() if check["status"] == "not-checked"
+        } <= {"gpu-imports"}
 
     def test_trainers_import(self, built):
         for module in self.trainers:
-            assert origin_of(module, built.tag, first=self.first).startswith(f"/workspace/{self.stack}/")
+            assert origin_of(module, built.tag, first=self.first).startswith(
+                f"/workspace/{self.stack}/"
+            )
 
 
 class StackWithSmoke(Stack):
     def test_smoke_fails_when_nothing_can_train(self, built):
         ran = run_smoke(built.tag, "-e", "HF_HUB_OFFLINE=1")
-        assert ran.status not in (0, 125, 126, 127), ran  # the last three would mean that it never started
+        assert ran.status not in (0, 125, 126, 127), (
+            ran
+        )  # the last three would mean that it never started
         assert "ModuleNotFoundError" not in ran.out + ran.err
 
 
@@ -87,7 +104,10 @@ class TestSkyrl(StackWithSmoke):
 
 class TestVerl(StackWithSmoke):
     stack = "verl"
-    trainers = ("verl.workers.engine.fsdp.transformer_impl", "verl.workers.rollout.vllm_rollout.vllm_async_server")
+    trainers = (
+        "verl.workers.engine.fsdp.transformer_impl",
+        "verl.workers.rollout.vllm_rollout.vllm_async_server",
+    )
 
 
 class TestVime(StackWithSmoke):
@@ -95,7 +115,9 @@ class TestVime(StackWithSmoke):
     trainers = ("vime.backends.megatron_utils.actor", "train_async")
 
     def test_launchers_own_path_finds_megatron(self, built):
-        origin = origin_of("megatron.training", built.tag, "--env=PYTHONPATH=/workspace/vime:/root/Megatron-LM/")
+        origin = origin_of(
+            "megatron.training", built.tag, "--env=PYTHONPATH=/workspace/vime:/root/Megatron-LM/"
+        )
         assert origin == "/root/Megatron-LM/megatron/training/__init__.py"
 
 
@@ -106,11 +128,17 @@ class TestOpenrlhf(Stack):
 
 class TestAstraflow(StackWithSmoke):
     stack = "astraflow"
-    trainers = ("astraflow.train_worker.trainer.ppo_trainer", "astraflow.train_worker.engine.fsdp_engine")
+    trainers = (
+        "astraflow.train_worker.trainer.ppo_trainer",
+        "astraflow.train_worker.engine.fsdp_engine",
+    )
 
     @pytest.mark.parametrize(("last_step", "status"), [(1, 1), (2, 0)])
     def test_smoke_passes_only_on_its_last_step(self, built, tmp_path, last_step, status):
-        torchrun = write_files(tmp_path, {"run": f"#!/bin/sh\necho 'Train step {last_step}/2 done.'\n"}) / "run"
+        torchrun = (
+            write_files(tmp_path, {"run": f"#!/bin/sh\necho 'Train step {last_step}/2 done.'\n"})
+            / "run"
+        )
         torchrun.chmod(0o755)
         assert run_smoke(built.tag, f"--volume={torchrun}:/opt/venv/bin/torchrun").status == status
 
@@ -126,7 +154,9 @@ class TestMiles(StackWithSmoke):
     first = f"{HOLLOW}\nshow_sglang_a_gpu()\nadd_what_only_the_miles_fork_has()"
 
     def test_its_own_tests_come_before_megatrons(self, built):
-        assert origin_of("tests.ci.ci_register", built.tag, "--workdir=/").startswith("/workspace/miles/")
+        assert origin_of("tests.ci.ci_register", built.tag, "--workdir=/").startswith(
+            "/workspace/miles/"
+        )
 
 
 class TestTrl(StackWithSmoke):

@@ -15,9 +15,27 @@ from tests.support.system import HOME, SUDO, apt_install, conda_create, say, suc
 HERE = Path(__file__).parent
 DEBIAN_PACKAGES = "ca-certificates,gcc,g++,libc6-dev,git,patch,clang-22,lld-22,llvm-22,clang-tools-22,libamdhip64-5"
 TORCH = {
-    "3.12": ["python=3.12", "pytorch-cpu 2.13.* cpu_generic*", "torchvision * cpu*", "numpy=2.3", "pip"],
-    "3.12-old": ["python=3.12", "pytorch-cpu 2.10.* cpu_generic*", "torchvision * cpu*", "numpy=2.2", "pip"],
-    "3.10": ["python=3.10", "pytorch-cpu 2.10.* cpu_generic*", "torchvision * cpu*", "numpy=2.2", "pip"],
+    "3.12": [
+        "python=3.12",
+        "pytorch-cpu 2.13.* cpu_generic*",
+        "torchvision * cpu*",
+        "numpy=2.3",
+        "pip",
+    ],
+    "3.12-old": [
+        "python=3.12",
+        "pytorch-cpu 2.10.* cpu_generic*",
+        "torchvision * cpu*",
+        "numpy=2.2",
+        "pip",
+    ],
+    "3.10": [
+        "python=3.10",
+        "pytorch-cpu 2.10.* cpu_generic*",
+        "torchvision * cpu*",
+        "numpy=2.2",
+        "pip",
+    ],
 }
 PYTHON_OF = {"wheels": "3.12", "pytorch": "3.12", "sglang": "3.10", "vllm": "3.12"}
 NAMES = list(PYTHON_OF)
@@ -33,7 +51,9 @@ def digest(*parts):
 
 
 def inspect(engine, image, field):
-    result = subprocess.run([engine, "image", "inspect", "-f", field, image], capture_output=True, text=True)
+    result = subprocess.run(
+        [engine, "image", "inspect", "-f", field, image], capture_output=True, text=True
+    )
     return result.stdout.strip() if result.returncode == 0 else None
 
 
@@ -41,7 +61,9 @@ def build(engine, context, image, *options):
     command = [engine, "build", "--network=host", "-t", image, *options, context]
     if engine == "podman":
         command.insert(2, "--pull=never")
-    result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "DOCKER_BUILDKIT": "1"})
+    result = subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, "DOCKER_BUILDKIT": "1"}
+    )
     if result.returncode:
         raise SystemExit(f"Building {image} failed:\n{(result.stdout + result.stderr)[-6000:]}")
 
@@ -53,9 +75,18 @@ def debian(engine):
         say("Bootstrapping Debian with a HIP compiler for the stand-in bases (about a minute)")
         with tempfile.TemporaryDirectory(dir=HOME) as folder:
             archive = f"{folder}/debian.tar"
-            bootstrap = ["mmdebstrap", "--quiet", "--variant=apt", f"--include={DEBIAN_PACKAGES}", "bookworm", archive]
+            bootstrap = [
+                "mmdebstrap",
+                "--quiet",
+                "--variant=apt",
+                f"--include={DEBIAN_PACKAGES}",
+                "bookworm",
+                archive,
+            ]
             subprocess.run([*SUDO, *bootstrap], check=True)
-            subprocess.run([engine, "import", archive, image], check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(
+                [engine, "import", archive, image], check=True, stdout=subprocess.DEVNULL
+            )
     return image
 
 
@@ -81,7 +112,9 @@ def ensure(name, engine="docker"):
 def ensure_shaped(name, engine, python, files, stage, settings=None, add_sources=None):
     """Build a stand-in unless the engine has one made from today's files, the first of which is its Dockerfile."""
     paths = [HERE / file for file in files]
-    inputs = digest(DEBIAN_PACKAGES, TORCH[python], settings, *(path.read_bytes() for path in paths))
+    inputs = digest(
+        DEBIAN_PACKAGES, TORCH[python], settings, *(path.read_bytes() for path in paths)
+    )
     if fingerprint(engine, name) == inputs:
         return
     parent = with_torch(engine, python)
@@ -92,7 +125,11 @@ def ensure_shaped(name, engine, python, files, stage, settings=None, add_sources
         if add_sources:
             add_sources(Path(context))
         bundle = ssl.get_default_verify_paths().cafile or "/etc/ssl/certs/ca-certificates.crt"
-        options = [f"--file={context}/{files[0]}", f"--target={stage}", f"--build-arg=PARENT={parent}"]
+        options = [
+            f"--file={context}/{files[0]}",
+            f"--target={stage}",
+            f"--build-arg=PARENT={parent}",
+        ]
         options += [f"--label={FINGERPRINT_LABEL}={inputs}", f"--secret=id=ca,src={bundle}"]
         build(engine, context, tag(name), *options)
 
@@ -102,4 +139,8 @@ def copy_to_podman(name):
         say(f"Copying {tag(name)} to Podman")
         with tempfile.TemporaryDirectory(dir=HOME) as folder:
             subprocess.run(["docker", "save", "-o", f"{folder}/image.tar", tag(name)], check=True)
-            subprocess.run(["podman", "load", "-qi", f"{folder}/image.tar"], check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(
+                ["podman", "load", "-qi", f"{folder}/image.tar"],
+                check=True,
+                stdout=subprocess.DEVNULL,
+            )

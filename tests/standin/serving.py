@@ -11,9 +11,24 @@ from tests.support.planning import modelled
 
 #: `day` is the release day, and `parent` a key of images.TORCH. Other versions are as near the real image's as can be.
 RELEASES = {
-    "vllm-0.23.0": {"day": "2026-06-13", "parent": "3.12-old", "torch": "2.10.0+git8514f05", "triton": "3.6.0"},
-    "vllm-0.32.0": {"day": "2026-10-19", "parent": "3.12", "torch": "2.13.0+git733fca1", "triton": "3.8.0"},
-    "sglang-0.5.10": {"day": "2026-04-06", "parent": "3.10", "torch": "2.10.0a0+git7bcbafe", "kernel": "0.4.1"},
+    "vllm-0.23.0": {
+        "day": "2026-06-13",
+        "parent": "3.12-old",
+        "torch": "2.10.0+git8514f05",
+        "triton": "3.6.0",
+    },
+    "vllm-0.32.0": {
+        "day": "2026-10-19",
+        "parent": "3.12",
+        "torch": "2.13.0+git733fca1",
+        "triton": "3.8.0",
+    },
+    "sglang-0.5.10": {
+        "day": "2026-04-06",
+        "parent": "3.10",
+        "torch": "2.10.0a0+git7bcbafe",
+        "kernel": "0.4.1",
+    },
     "sglang-0.5.12.post1": {
         "day": "2026-05-23",
         "parent": "3.10",
@@ -43,7 +58,9 @@ def ensure(name):
 
     def add_sources(context):
         python = release["parent"].partition("-")[0]
-        files = {package: fetch_release(package, pin, python, context) for package, pin in wanted.items()}
+        files = {
+            package: fetch_release(package, pin, python, context) for package, pin in wanted.items()
+        }
         (context / "release.json").write_text(json.dumps(release | {"files": files}))
 
     images.ensure_shaped(name, "docker", release["parent"], FILES, engine, release, add_sources)

@@ -94,7 +94,9 @@ def vllm():
         requires = requirement_lines(source / "requirements/rocm.txt")
         install_as_on_release_day(requires)
         shutil.copytree(source / "vllm", SITE / "vllm")
-        shutil.copytree(unpacked(RELEASE["files"]["flash-attn"], folder) / "flash_attn", SITE / "flash_attn")
+        shutil.copytree(
+            unpacked(RELEASE["files"]["flash-attn"], folder) / "flash_attn", SITE / "flash_attn"
+        )
     # Named so that Python never tries to import them.
     shape.hip_library(SITE / "vllm/libkernels.so", BOTH)
     shape.hip_library(SITE / "flash_attn/libkernels.so", BOTH)
@@ -109,9 +111,17 @@ def vllm():
 def sglang():
     checkout = Path("/sgl-workspace/sglang/python")
     with zipfile.ZipFile(CONTEXT / RELEASE["files"]["sglang"]) as wheel:
-        wheel.extractall(checkout, [name for name in wheel.namelist() if name.startswith("sglang/")])
-        metadata = email.message_from_bytes(wheel.read(f"sglang-{RELEASE['version']}.dist-info/METADATA"))
-    listed = [line for line in metadata.get_all("Requires-Dist") if ";" not in line and not SGLANG_FOR_CUDA.match(line)]
+        wheel.extractall(
+            checkout, [name for name in wheel.namelist() if name.startswith("sglang/")]
+        )
+        metadata = email.message_from_bytes(
+            wheel.read(f"sglang-{RELEASE['version']}.dist-info/METADATA")
+        )
+    listed = [
+        line
+        for line in metadata.get_all("Requires-Dist")
+        if ";" not in line and not SGLANG_FOR_CUDA.match(line)
+    ]
     # The ROCm build stays on an old torchao, and keeps its requirements behind an extra.
     requires = ["torchao==0.9.0" if line.startswith("torchao") else line for line in listed]
     install_as_on_release_day([*requires, "accelerate", "peft", "sglang-router==0.3.2"])
@@ -120,7 +130,10 @@ def sglang():
     behind_extra = [f'{line}; extra == "srt_hip"' for line in requires]
     shape.distribution("sglang", RELEASE["version"], [hook], behind_extra, editable=checkout)
     double("sglang-kernel", RELEASE["kernel"], "sgl_kernel", UNCALLABLE_KERNELS, BOTH)
-    write("/opt/venv/bin/torchrun", '#!/bin/sh\nexec /opt/venv/bin/python -m torch.distributed.run "$@"\n')
+    write(
+        "/opt/venv/bin/torchrun",
+        '#!/bin/sh\nexec /opt/venv/bin/python -m torch.distributed.run "$@"\n',
+    )
     Path("/opt/venv/bin/torchrun").chmod(0o755)
     compileall.compile_dir(checkout, quiet=2, workers=0)
 

@@ -24,7 +24,16 @@ def run(*command, **options):
 
 def install(python, *requirements):
     env = {**os.environ, "SSL_CERT_FILE": "/run/secrets/ca", "UV_LINK_MODE": "copy"}
-    run("/ctx/uv", "pip", "install", "--compile-bytecode", "--python", python, *requirements, env=env)
+    run(
+        "/ctx/uv",
+        "pip",
+        "install",
+        "--compile-bytecode",
+        "--python",
+        python,
+        *requirements,
+        env=env,
+    )
 
 
 def write(path, text):
@@ -36,7 +45,18 @@ def hip_library(path, archs, compress=False):
     path.parent.mkdir(parents=True, exist_ok=True)
     flags = [f"--offload-arch={arch}" for arch in archs] + ["--offload-compress"] * compress
     with tempfile.NamedTemporaryFile(suffix=".o") as code:
-        run("clang-22", "-xhip", "-nogpulib", "-nogpuinc", "-fPIC", "-c", *flags, "/ctx/kernel.hip", "-o", code.name)
+        run(
+            "clang-22",
+            "-xhip",
+            "-nogpulib",
+            "-nogpuinc",
+            "-fPIC",
+            "-c",
+            *flags,
+            "/ctx/kernel.hip",
+            "-o",
+            code.name,
+        )
         run("gcc", "-shared", code.name, "-l:libamdhip64.so.5", "-o", path)
 
 
@@ -45,14 +65,18 @@ def record_line(path):
     digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
     line = io.StringIO()
     # vLLM has file names with commas in them.
-    csv.writer(line, lineterminator="\n").writerow([path.relative_to(SITE), f"sha256={digest}", len(data)])
+    csv.writer(line, lineterminator="\n").writerow(
+        [path.relative_to(SITE), f"sha256={digest}", len(data)]
+    )
     return line.getvalue()
 
 
 def metadata(name, version, requires=()):
     extras = sorted(set(re.findall(r'extra == "(.+?)"', " ".join(requires))))
     lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
-    lines += [f"Provides-Extra: {extra}" for extra in extras] + [f"Requires-Dist: {line}" for line in requires]
+    lines += [f"Provides-Extra: {extra}" for extra in extras] + [
+        f"Requires-Dist: {line}" for line in requires
+    ]
     return "\n".join(lines) + "\n"
 
 
@@ -60,7 +84,9 @@ def relabel(old_name, name, version, requires=(), new_files=(), origin=None):
     old = next(SITE.glob(f"{old_name}-*.dist-info"))
     new = SITE / f"{name.replace('-', '_')}-{version}.dist-info"
     shutil.move(old, new)
-    fields = "".join([f"Name: {name}\nVersion: {version}\n", *(f"Requires-Dist: {line}\n" for line in requires)])
+    fields = "".join(
+        [f"Name: {name}\nVersion: {version}\n", *(f"Requires-Dist: {line}\n" for line in requires)]
+    )
     text = re.sub(r"(?m)^Version: .*\n", "", (new / "METADATA").read_text(), count=1)
     write(new / "METADATA", re.sub(r"(?m)^Name: .*\n", fields, text, count=1))
     record = (new / "RECORD").read_text().replace(old.name, new.name)
@@ -75,16 +101,23 @@ def rocm_torch(version, shown, archs, requires=(), origin=None):
     hip_library(library, archs, compress=".lw" in version)
     text = (SITE / "torch/version.py").read_text()
     text = re.sub(r"(?m)^hip\b.*", "hip = '7.2.53211'", text)
-    write(SITE / "torch/version.py", re.sub(r"(?m)^__version__ .*", f"__version__ = '{shown}'", text))
+    write(
+        SITE / "torch/version.py", re.sub(r"(?m)^__version__ .*", f"__version__ = '{shown}'", text)
+    )
     relabel("torch", "torch", version, requires, [library], origin)
 
 
 def distribution(name, version, files=(), requires=(), editable=None):
     info = SITE / f"{name.replace('-', '_')}-{version}.dist-info"
     write(info / "METADATA", metadata(name, version, requires))
-    write(info / "WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: py3-none-linux_x86_64\n")
+    write(
+        info / "WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: py3-none-linux_x86_64\n"
+    )
     if editable:
-        write(info / "direct_url.json", json.dumps({"url": f"file://{editable}", "dir_info": {"editable": True}}))
+        write(
+            info / "direct_url.json",
+            json.dumps({"url": f"file://{editable}", "dir_info": {"editable": True}}),
+        )
     lines = "".join(map(record_line, [*files, *info.iterdir()]))
     write(info / "RECORD", f"{lines}{info.name}/RECORD,,\n")
 
@@ -109,7 +142,9 @@ def venv():
     Path("/opt/venv/bin/torch_shm_manager").symlink_to("/opt/python/bin/torch_shm_manager")
     write("/opt/venv/bin/pip", '#!/bin/sh\nexec /opt/venv/bin/python -m pip "$@"\n')
     os.chmod("/opt/venv/bin/pip", 0o755)
-    install("/opt/venv/bin/python", "triton==3.7.1" if sys.version_info >= (3, 12) else "triton==3.6.0")
+    install(
+        "/opt/venv/bin/python", "triton==3.7.1" if sys.version_info >= (3, 12) else "triton==3.6.0"
+    )
 
 
 def wheels():
@@ -120,7 +155,12 @@ def wheels():
 
 def pytorch():
     triton = "3.7.1+rocm7.2.4.git4ed88892"
-    rocm_torch("2.13.0+rocm7.2.4.lw.git3d3aa833", "2.13.0+rocm7.2.4.git3d3aa833", BOTH, [f"triton=={triton}"])
+    rocm_torch(
+        "2.13.0+rocm7.2.4.lw.git3d3aa833",
+        "2.13.0+rocm7.2.4.git3d3aa833",
+        BOTH,
+        [f"triton=={triton}"],
+    )
     relabel("torchvision", "torchvision", "0.28.0+rocm7.2.4.git82df5f59")
     relabel("triton", "triton", triton)
     write("/opt/rocm/.info/version", "7.2.4\n")
@@ -141,7 +181,9 @@ def sglang():
     distribution("sglang", "0.5.12.post1", [hook], requires, editable=checkout)
 
     aiter, hook = Path("/sgl-workspace/aiter"), SITE / "__editable__.amd_aiter.pth"
-    write(aiter / "aiter/__init__.py", "import os\nos.abort()  # as a library that finds no GPU may\n")
+    write(
+        aiter / "aiter/__init__.py", "import os\nos.abort()  # as a library that finds no GPU may\n"
+    )
     write(hook, f"{aiter}\n")
     distribution("amd-aiter", "0.1.12.post2.dev150+ga6bb49937.d20260510", [hook], editable=aiter)
 
@@ -165,13 +207,18 @@ def vllm():
     install(sys.executable, "triton==3.7.1")
     version = "2.13.0+git8514f05"
     rocm_torch(version, version, ("gfx90a", *BOTH), origin="file:///install/torch.whl")
-    relabel("torchvision", "torchvision", "0.28.0+d801a34", origin="file:///install/torchvision.whl")
+    relabel(
+        "torchvision", "torchvision", "0.28.0+d801a34", origin="file:///install/torchvision.whl"
+    )
     package("vllm", "0.23.0+rocm723", archs=BOTH, requires=["numpy", "pillow"])
     write(
-        SITE / "flash_attn/__init__.py", "def flash_attn_varlen_func(*args, **kwargs):\n    raise NotImplementedError\n"
+        SITE / "flash_attn/__init__.py",
+        "def flash_attn_varlen_func(*args, **kwargs):\n    raise NotImplementedError\n",
     )
     hip_library(SITE / "flash_attn_2_cuda.so", BOTH)
-    distribution("flash_attn", "2.8.3", [SITE / "flash_attn/__init__.py", SITE / "flash_attn_2_cuda.so"])
+    distribution(
+        "flash_attn", "2.8.3", [SITE / "flash_attn/__init__.py", SITE / "flash_attn_2_cuda.so"]
+    )
     write("/opt/rocm/.info/version", "7.2.3\n")
     write("/opt/rocm/share/amd_smi/amdsmi/__init__.py", "")
     system_python()

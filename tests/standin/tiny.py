@@ -52,11 +52,23 @@ def ensure():
     say("Bootstrapping the tiny base")
     with tempfile.TemporaryDirectory(dir=HOME) as folder:
         archive, packages = Path(folder, "root.tar"), Path(folder, "packages")
-        left_out = [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")]
-        bootstrap = ["mmdebstrap", "--quiet", "--variant=essential", "--include=python3,python3-packaging", *left_out]
+        left_out = [
+            f"--dpkgopt=path-exclude=/usr/share/{name}/*"
+            for name in ("doc", "info", "locale", "man")
+        ]
+        bootstrap = [
+            "mmdebstrap",
+            "--quiet",
+            "--variant=essential",
+            "--include=python3,python3-packaging",
+            *left_out,
+        ]
         with archive.open("wb") as output:
             subprocess.run([*SUDO, *bootstrap, "bookworm", "-"], stdout=output, check=True)
-        for name, version, files in (("torch", "2.13.0+rocm7.2", TORCH_FILES), ("triton", "3.7.1", TRITON_FILES)):
+        for name, version, files in (
+            ("torch", "2.13.0+rocm7.2", TORCH_FILES),
+            ("triton", "3.7.1", TRITON_FILES),
+        ):
             zipfile.ZipFile(io.BytesIO(wheel(name, version, files=files)[1])).extractall(packages)
         with tarfile.open(archive, "a") as tar:
             for path in packages.iterdir():

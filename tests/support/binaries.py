@@ -5,10 +5,14 @@ import zlib
 
 
 def bundle(*targets):
-    names = [b"host-x86_64-unknown-linux-gnu-", *(f"hipv4-amdgcn-amd-amdhsa--{target}".encode() for target in targets)]
+    names = [
+        b"host-x86_64-unknown-linux-gnu-",
+        *(f"hipv4-amdgcn-amd-amdhsa--{target}".encode() for target in targets),
+    ]
     start = 32 + sum(24 + len(name) for name in names)
     entries = b"".join(
-        struct.pack("<QQQ", start, 4 * bool(number), len(name)) + name for number, name in enumerate(names)
+        struct.pack("<QQQ", start, 4 * bool(number), len(name)) + name
+        for number, name in enumerate(names)
     )
     return b"__CLANG_OFFLOAD_BUNDLE__" + struct.pack("<Q", len(names)) + entries + b"code"
 
@@ -31,5 +35,7 @@ def elf(sections=None, needed=(), machine=62, flags=0):
         kind, where = 6 if name == ".dynamic" else 1, names.index(name.encode() + b"\0")
         table += struct.pack("<II16xQQI20x", where, kind, 64 + len(body), len(data), 1)
         body += data
-    header = b"\x7fELF\x02\x01" + struct.pack("<12xH20xQI6xHHH", machine, 64 + len(body), flags, 64, len(contents), 0)
+    header = b"\x7fELF\x02\x01" + struct.pack(
+        "<12xH20xQI6xHHH", machine, 64 + len(body), flags, 64, len(contents), 0
+    )
     return header + body + table

@@ -16,7 +16,12 @@ from tests.support.packages import write_files
 
 ROCMIMG = [sys.executable, "-m", "rocmimg"]
 CA_BUNDLE = ssl.get_default_verify_paths().cafile
-TRL_FLAGS = ["--arch=MI300X", f"--base={tag('wheels')}", "--source=pypi:trl==1.9.0", "--network=host"]
+TRL_FLAGS = [
+    "--arch=MI300X",
+    f"--base={tag('wheels')}",
+    "--source=pypi:trl==1.9.0",
+    "--network=host",
+]
 STACK_CHECKS = [check.id for check in CHECKS if check.phase == "stack"]
 
 
@@ -37,8 +42,12 @@ class Ran:
 
 
 def execute(*command, status=0, **options):
-    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
-    assert status is None or done.returncode == status, f"{command}\n{done.stdout[-5000:]}\n{done.stderr[-5000:]}"
+    done = subprocess.run(
+        [str(part) for part in command], capture_output=True, text=True, **options
+    )
+    assert status is None or done.returncode == status, (
+        f"{command}\n{done.stdout[-5000:]}\n{done.stderr[-5000:]}"
+    )
     return Ran(done.returncode, done.stdout, done.stderr)
 
 
@@ -53,13 +62,19 @@ def docker(*arguments, engine="docker", **options):
 
 
 def tags(engine="docker", *filters):
-    listed = docker("images", *filters, "--format", "{{.Repository}}:{{.Tag}}", engine=engine).split()
+    listed = docker(
+        "images", *filters, "--format", "{{.Repository}}:{{.Tag}}", engine=engine
+    ).split()
     return {name for name in listed if "<none>" not in name}
 
 
 def containers(engine, *filters):
     """Podman's working containers carry no labels, so all of them count."""
-    return set(docker("ps", "-qa", *(["--external"] if engine == "podman" else filters), engine=engine).split())
+    return set(
+        docker(
+            "ps", "-qa", *(["--external"] if engine == "podman" else filters), engine=engine
+        ).split()
+    )
 
 
 def inspect(image, engine="docker"):
@@ -67,7 +82,15 @@ def inspect(image, engine="docker"):
 
 
 def shell(image, script, *flags, engine="docker", network="none", **options):
-    start = ["run", "--rm", "--pull=never", f"--network={network}", "--entrypoint=bash", *flags, image]
+    start = [
+        "run",
+        "--rm",
+        "--pull=never",
+        f"--network={network}",
+        "--entrypoint=bash",
+        *flags,
+        image,
+    ]
     return docker(*start, "-euc", script, engine=engine, **options)
 
 
@@ -82,17 +105,28 @@ def new_tag():
 def derive(image, *instructions, files=None, engine="docker"):
     """An image that rocmimg did not build. A RUN can read `files` in /ctx, and reach the index."""
     mounts = "RUN --mount=type=bind,target=/ctx --mount=type=secret,id=ca export PIP_CERT=/run/secrets/ca; "
-    lines = [f"FROM {image}", *(mounts + line[4:] if re.match(r"RUN [^-]", line) else line for line in instructions)]
+    lines = [
+        f"FROM {image}",
+        *(mounts + line[4:] if re.match(r"RUN [^-]", line) else line for line in instructions),
+    ]
     with tempfile.TemporaryDirectory() as folder:
         write_files(folder, {"Dockerfile": "\n".join(lines), **(files or {})})
-        options = ["--network=host", f"--secret=id=ca,src={CA_BUNDLE}", *["--pull=never"] * (engine == "podman")]
+        options = [
+            "--network=host",
+            f"--secret=id=ca,src={CA_BUNDLE}",
+            *["--pull=never"] * (engine == "podman"),
+        ]
         docker("build", *options, "-t", name := new_tag(), folder, engine=engine)
     return name
 
 
 def only(*ids):
     """Flags that skip every other check."""
-    return [f"--skip-check={check.id}" for check in CHECKS if check.id not in ids and check.phase != "gpu"]
+    return [
+        f"--skip-check={check.id}"
+        for check in CHECKS
+        if check.id not in ids and check.phase != "gpu"
+    ]
 
 
 def verify(image, check, *flags, arch="gfx942"):
@@ -123,4 +157,6 @@ class Builder:
     def build(self, *flags, arch="gfx942", every_check=False, **options):
         """Leaves out the slow checks on the base's own torch and Triton, unless asked."""
         skips = [] if every_check else [f"--skip-check={check}" for check in STACK_CHECKS]
-        return rocmimg("build", *self.flags(arch), "-t", self.tag, "--json", *skips, *flags, **options)
+        return rocmimg(
+            "build", *self.flags(arch), "-t", self.tag, "--json", *skips, *flags, **options
+        )

@@ -10,7 +10,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.system import HOME, SUDO, apt_install, conda_tool, say, succeeds, unpacked_from_debian
+from tests.support.system import (
+    HOME,
+    SUDO,
+    apt_install,
+    conda_tool,
+    say,
+    succeeds,
+    unpacked_from_debian,
+)
 
 #: Debian's next release. Its Docker and containerd run on the stable release's libraries, and its runc does not.
 CURRENT_SUITE = "forky"
@@ -35,7 +43,13 @@ def _daemon(name, path, settings):
         Path(run, "daemon.json").write_text(json.dumps(settings))
         command = [*SUDO, "env", f"PATH={path}", "dockerd", f"--config-file={run}/daemon.json"]
         command += [f"--data-root={HOME}/{name}", f"--exec-root={run}/exec", f"--pidfile={run}/pid"]
-        command += ["--iptables=false", "--ip6tables=false", "--ip-forward=false", "--ip-masq=false", "--bridge=none"]
+        command += [
+            "--iptables=false",
+            "--ip6tables=false",
+            "--ip-forward=false",
+            "--ip-masq=false",
+            "--bridge=none",
+        ]
         command += [f"--group={os.getegid()}", f"--host={address}"]
         with log.open("w") as output:
             # Its own process group, so that Ctrl-C lets the command clean up before the daemon goes.
@@ -69,7 +83,9 @@ def any_docker():
     """Gives the variables that reach a running Docker, or else a private one from Debian's package."""
     if not succeeds("docker", "info"):
         _install_debians()
-    variables = {} if succeeds("docker", "buildx", "version") else {"DOCKER_CONFIG": _client_settings()}
+    variables = (
+        {} if succeeds("docker", "buildx", "version") else {"DOCKER_CONFIG": _client_settings()}
+    )
     if succeeds("docker", "info"):  # systemd may have started it on installation
         yield variables
         return

@@ -29,12 +29,19 @@ class EngineUser:
     def _start(self, variables):
         if "rootless" in self.name:  # the test may have written there since
             execute(*SUDO, "chown", "-hR", ROOTLESS_UID, self.folder)
-        settings = {"ROCMIMG_CACHE_DIR": self.folder / "cache", "ROCMIMG_HOST_ROOT": self.folder / "no-gpus"}
+        settings = {
+            "ROCMIMG_CACHE_DIR": self.folder / "cache",
+            "ROCMIMG_HOST_ROOT": self.folder / "no-gpus",
+        }
         pairs = [f"{name}={value}" for name, value in (settings | variables).items()]
         return [self.launcher, "env", f"--chdir={self.folder}", *pairs]
 
     def rocmimg(self, *arguments, status=0, **variables):
-        return rocmimg(*arguments, program=[*self._start(variables), sys.executable, "-m", "rocmimg"], status=status)
+        return rocmimg(
+            *arguments,
+            program=[*self._start(variables), sys.executable, "-m", "rocmimg"],
+            status=status,
+        )
 
     def execute(self, *command, status=0, **variables):
         return execute(*self._start(variables), *command, status=status)
@@ -50,7 +57,9 @@ class EngineUser:
 
     def import_tiny_base(self, name):
         """The variable makes it an image of its own, on which no earlier build has cached a step."""
-        changes = [f"--change={line}" for line in (*tiny.SETTINGS, f"ENV TEST_RUN={os.urandom(4).hex()}")]
+        changes = [
+            f"--change={line}" for line in (*tiny.SETTINGS, f"ENV TEST_RUN={os.urandom(4).hex()}")
+        ]
         with tiny.ARCHIVE.open("rb") as archive:
             execute(*self._start({}), self.program, "import", *changes, "-", name, stdin=archive)
         return name

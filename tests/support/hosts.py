@@ -8,7 +8,13 @@ def gpu_host(root, versions=(90402,) * 8, files=None):
     nodes = "sys/class/kfd/kfd/topology/nodes"
     tree = {f"{nodes}/0/properties": "cpu_cores_count 96\ngfx_target_version 0\n", "dev/kfd": ""}
     for index, version in enumerate(versions):
-        fields = {"gfx_target_version": version, "drm_render_minor": 128 + index, "unique_id": 0xA0 + index}
-        tree[f"{nodes}/{index + 5}/properties"] = "".join(f"{key} {value}\n" for key, value in fields.items())
+        fields = {
+            "gfx_target_version": version,
+            "drm_render_minor": 128 + index,
+            "unique_id": 0xA0 + index,
+        }
+        tree[f"{nodes}/{index + 5}/properties"] = "".join(
+            f"{key} {value}\n" for key, value in fields.items()
+        )
         tree[f"dev/dri/renderD{128 + index}"] = ""
     return write_files(root, tree | (files or {}))

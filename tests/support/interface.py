@@ -51,13 +51,19 @@ def lost_since_releases(kind, facts):
 def command_facts():
     facts = set()
     for name, command in {"rocmimg": cli, **cli.commands}.items():
-        arguments = [parameter for parameter in command.params if isinstance(parameter, click.Argument)]
+        arguments = [
+            parameter for parameter in command.params if isinstance(parameter, click.Argument)
+        ]
         options = [parameter for parameter in command.params if isinstance(parameter, click.Option)]
         # A new option that must be given would break every existing call, so these are one fact.
-        facts.add(f"{name} needs {sorted(option.opts[-1] for option in options if option.required)}")
+        facts.add(
+            f"{name} needs {sorted(option.opts[-1] for option in options if option.required)}"
+        )
         facts.add(f"{name} needs {sum(argument.required for argument in arguments)} argument(s)")
         for position, argument in enumerate(arguments):
-            facts |= _parameter_facts(f"{name} argument {position}", argument, repeats=argument.nargs < 0)
+            facts |= _parameter_facts(
+                f"{name} argument {position}", argument, repeats=argument.nargs < 0
+            )
         for option in options:
             for flag in option.opts:
                 facts |= _parameter_facts(f"{name} {flag}", option, repeats=option.multiple)
@@ -65,7 +71,11 @@ def command_facts():
 
 
 def _parameter_facts(subject, parameter, repeats):
-    facts = {f"{subject} is a switch" if getattr(parameter, "is_flag", False) else f"{subject} takes a value"}
+    facts = {
+        f"{subject} is a switch"
+        if getattr(parameter, "is_flag", False)
+        else f"{subject} takes a value"
+    }
     facts |= {f"{subject} may be {choice}" for choice in getattr(parameter.type, "choices", ())}
     if repeats:
         facts.add(f"{subject} repeats")
@@ -106,7 +116,9 @@ def api_facts():
         for attribute in attributes.split("."):
             value = getattr(value, attribute)
         parameters = inspect.signature(value).parameters.values()
-        facts.add(f"{name} needs {[entry.name for entry in parameters if entry.default is entry.empty]}")
+        facts.add(
+            f"{name} needs {[entry.name for entry in parameters if entry.default is entry.empty]}"
+        )
         for position, entry in enumerate(parameters):
             place = "by name" if entry.kind is entry.KEYWORD_ONLY else f"at {position}"
             default = "" if entry.default is entry.empty else f", by default {entry.default!r}"
@@ -132,7 +144,9 @@ def _shape(path, value):
 def _rocm_environment(folder):
     execute(sys.executable, "-m", "venv", "--without-pip", folder)
     (site_packages,) = folder.glob("lib/*/site-packages")
-    zipfile.ZipFile(BytesIO(wheel("torch", "2.13.0+rocm7.2", files=tiny.TORCH_FILES)[1])).extractall(site_packages)
+    zipfile.ZipFile(
+        BytesIO(wheel("torch", "2.13.0+rocm7.2", files=tiny.TORCH_FILES)[1])
+    ).extractall(site_packages)
     shutil.copytree(Path(packaging.__file__).parent, site_packages / "packaging")
     return folder / "bin/python"
 
@@ -146,7 +160,9 @@ def json_facts(folder, index):
         ran = user.rocmimg(*arguments, status=None, **settings)
         document = json.loads(ran.out)
         if label == "cache":
-            document["bytes"] = bool(document["bytes"])  # its keys name our own folders, which may change
+            document["bytes"] = bool(
+                document["bytes"]
+            )  # its keys name our own folders, which may change
         facts.update({f"{label} exits with {ran.status}", *_shape(label, document)})
 
     index.wheel("small", "1.0")
@@ -189,7 +205,10 @@ def record(destination):
         found = {"commands": command_facts(), "recipes": recipe_facts(), "api": api_facts()}
         found["json"] = json_facts(Path(folder), index)
     index.close()
-    write_files(destination, {f"{kind}.txt": "\n".join(sorted(facts)) + "\n" for kind, facts in found.items()})
+    write_files(
+        destination,
+        {f"{kind}.txt": "\n".join(sorted(facts)) + "\n" for kind, facts in found.items()},
+    )
 
 
 if __name__ == "__main__":

@@ -23,17 +23,26 @@ def module_name(name):
 def metadata(name, version, requires=(), python=None):
     lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
     lines += [f"Requires-Python: {python}"] if python else []
-    lines += [f"Provides-Extra: {extra}" for extra in set(re.findall(r"extra == ['\"](.+?)['\"]", " ".join(requires)))]
+    lines += [
+        f"Provides-Extra: {extra}"
+        for extra in set(re.findall(r"extra == ['\"](.+?)['\"]", " ".join(requires)))
+    ]
     return "\n".join([*lines, *(f"Requires-Dist: {line}" for line in requires), ""])
 
 
 def wheel(name, version, requires=(), files=None, python=None, tag="py3-none-any"):
     """The file's name and contents."""
     stem = f"{module_name(name)}-{version}"
-    contents = dict({f"{module_name(name)}/__init__.py": f"__version__ = {version!r}\n"} if files is None else files)
+    contents = dict(
+        {f"{module_name(name)}/__init__.py": f"__version__ = {version!r}\n"}
+        if files is None
+        else files
+    )
     contents[f"{stem}.dist-info/METADATA"] = metadata(name, version, requires, python)
     contents[f"{stem}.dist-info/WHEEL"] = f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n"
-    contents[f"{stem}.dist-info/RECORD"] = "".join(f"{path},,\n" for path in (*contents, f"{stem}.dist-info/RECORD"))
+    contents[f"{stem}.dist-info/RECORD"] = "".join(
+        f"{path},,\n" for path in (*contents, f"{stem}.dist-info/RECORD")
+    )
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path, data in contents.items():
@@ -41,9 +50,16 @@ def wheel(name, version, requires=(), files=None, python=None, tag="py3-none-any
     return f"{stem}-{tag}.whl", buffer.getvalue()
 
 
-def project_files(name, requires=(), version="1.0", build_requires=(), on_build=None, dynamic=False, **tables):
+def project_files(
+    name, requires=(), version="1.0", build_requires=(), on_build=None, dynamic=False, **tables
+):
     """A project for the tiny backend. `on_build` is Python that runs whenever the backend is called."""
-    project = {"name": name, "version": version, "dependencies": list(requires), **tables.pop("project", {})}
+    project = {
+        "name": name,
+        "version": version,
+        "dependencies": list(requires),
+        **tables.pop("project", {}),
+    }
     files = {f"{module_name(name)}/__init__.py": f"__version__ = {version!r}\n"}
     files["METADATA.in"] = metadata(name, version, requires)
     if dynamic:
@@ -113,7 +129,9 @@ class Index:
         return f"{self.address}/files/{filename}"
 
     def wheel(self, name, version, requires=(), date="2026-01-01", python=None, **options):
-        return self.add(name, *wheel(name, version, requires, python=python, **options), date, python)
+        return self.add(
+            name, *wheel(name, version, requires, python=python, **options), date, python
+        )
 
     def sdist(self, name, version="1.0", requires=(), files=None, **options):
         stem = f"{module_name(name)}-{version}"
@@ -125,13 +143,20 @@ class Index:
 
     def answer(self, path, authorization):
         self.requests.append(path)
-        if self.login and authorization != f"Basic {base64.b64encode(self.login.encode()).decode()}":
+        if (
+            self.login
+            and authorization != f"Basic {base64.b64encode(self.login.encode()).decode()}"
+        ):
             return 401, "text/plain", b""
         _, area, name = [*path.replace("%2B", "+").rstrip("/").split("/"), ""][:3]
         if area == "files" and name in self.files:
             return 200, "application/octet-stream", self.files[name][1]
         listed = [
-            {"filename": filename, "url": f"/files/{filename}", "hashes": {"sha256": hashlib.sha256(data).hexdigest()}}
+            {
+                "filename": filename,
+                "url": f"/files/{filename}",
+                "hashes": {"sha256": hashlib.sha256(data).hexdigest()},
+            }
             | {"requires-python": python, "size": len(data)}
             | ({"upload-time": f"{date}T12:00:00Z"} if self.upload_times else {})
             for filename, (project, data, date, python) in self.files.items()

@@ -9,13 +9,19 @@ from rocmimg.progress import Progress
 from rocmimg.system.index_settings import HostSettings
 from rocmimg.system.probe_runner import LocalEnvironment
 
-TORCH = Installed("torch", "2.10.0+rocm7.2", ["triton-rocm==3.6.0"], rocm=True, targets=["gfx942", "gfx950"])
+TORCH = Installed(
+    "torch", "2.10.0+rocm7.2", ["triton-rocm==3.6.0"], rocm=True, targets=["gfx942", "gfx950"]
+)
 TRITON = Installed("triton-rocm", "3.6.0")
 
 
 def modelled(*dists, python="3.12.3", glibc="2.39", stock=(TORCH, TRITON)):
     short = python.rpartition(".")[0]
-    versions = {"python_full_version": python, "implementation_version": python, "python_version": short}
+    versions = {
+        "python_full_version": python,
+        "implementation_version": python,
+        "python_version": short,
+    }
     settings = {"variables": {}, "contents": {}, "lower_pip_files": ["/etc/pip.conf"]}
     return Inventory(
         python="/opt/venv/bin/python3",
@@ -26,7 +32,8 @@ def modelled(*dists, python="3.12.3", glibc="2.39", stock=(TORCH, TRITON)):
         hip="7.2.53211",
         rocm="7.2.4",
         distributions={dist.name: dist for dist in (*stock, *dists)},
-        installer_settings=settings | {"pip_file": "/opt/venv/pip.conf", "uv_file": "/etc/uv/uv.toml"},
+        installer_settings=settings
+        | {"pip_file": "/opt/venv/pip.conf", "uv_file": "/etc/uv/uv.toml"},
     )
 
 

@@ -17,7 +17,10 @@ ROOTLESS_USER = "rocmimg-test"
 def _present_limits():
     """As root, Podman asks for higher limits than some machines allow."""
     limits = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
-    return [f"{name}={resource.getrlimit(key)[1]}:{resource.getrlimit(key)[1]}" for name, key in limits.items()]
+    return [
+        f"{name}={resource.getrlimit(key)[1]}:{resource.getrlimit(key)[1]}"
+        for name, key in limits.items()
+    ]
 
 
 def _configure(home, prefix, ulimits=None):
@@ -73,7 +76,9 @@ def _mounts(scratch, needed):
     # `run --ipc=host` shares this folder, which an init system would have mounted. /dev itself gains the empty folder.
     if not os.path.ismount("/dev/mqueue"):
         yield ["--mkdir", "--types=mqueue", "mqueue", "/dev/mqueue"]
-    private = sorted({folder for path in needed for folder in path.parents if not folder.stat().st_mode & 0o001})
+    private = sorted(
+        {folder for path in needed for folder in path.parents if not folder.stat().st_mode & 0o001}
+    )
     kept = {path: f"/run/rocmimg-kept/{number}" for number, path in enumerate(needed)}
     yield ["--types=tmpfs", "tmpfs", "/run"]
     for path, place in kept.items():
@@ -95,7 +100,10 @@ def rootless_podman4():
     subprocess.run([*SUDO, "rm", "-rf", scratch], check=True)
     home = scratch / "home"
     (home / "runtime").mkdir(parents=True, mode=0o700)
-    variables = _configure(home, prefix) | {"XDG_RUNTIME_DIR": f"/run/user/{ROOTLESS_UID}", "USER": ROOTLESS_USER}
+    variables = _configure(home, prefix) | {
+        "XDG_RUNTIME_DIR": f"/run/user/{ROOTLESS_UID}",
+        "USER": ROOTLESS_USER,
+    }
     subprocess.run([*SUDO, "chown", "-R", f"{ROOTLESS_UID}:{ROOTLESS_UID}", home], check=True)
 
     say(f"Starting rootless Podman 4 as {ROOTLESS_USER}, in a private mount namespace")
@@ -107,11 +115,25 @@ def rootless_podman4():
         enter = [*sudo, "nsenter", f"--target={int(holder.stdout.readline())}", "--mount"]
         programs = [Path(sys.base_prefix), Path(sys.prefix), Path(__file__).parents[2]]
         needed = sorted({path.resolve() for path in (*programs, HOME / "tools", scratch)})
-        mounts = [*_mounts(scratch, needed), ["--mkdir", "--bind", home / "runtime", variables["XDG_RUNTIME_DIR"]]]
+        mounts = [
+            *_mounts(scratch, needed),
+            ["--mkdir", "--bind", home / "runtime", variables["XDG_RUNTIME_DIR"]],
+        ]
         for arguments in mounts:
             subprocess.run([*enter, "mount", *arguments], check=True)
-        as_user = [*enter, "setpriv", f"--reuid={ROOTLESS_UID}", f"--regid={ROOTLESS_UID}", "--clear-groups"]
-        podman = [*as_user, "env", *(f"{name}={value}" for name, value in variables.items()), "podman"]
+        as_user = [
+            *enter,
+            "setpriv",
+            f"--reuid={ROOTLESS_UID}",
+            f"--regid={ROOTLESS_UID}",
+            "--clear-groups",
+        ]
+        podman = [
+            *as_user,
+            "env",
+            *(f"{name}={value}" for name, value in variables.items()),
+            "podman",
+        ]
         try:
             subprocess.run([*podman, "info"], check=True, stdout=subprocess.DEVNULL)
             yield variables, as_user

@@ -32,11 +32,15 @@ def real_registry(folder, login=False, tls=None):
     if tls:
         config["http"]["tls"] = tls
     if login:
-        (folder / "htpasswd").write_bytes(USER.encode() + b":" + bcrypt.hashpw(PASSWORD.encode(), bcrypt.gensalt(4)))
+        (folder / "htpasswd").write_bytes(
+            USER.encode() + b":" + bcrypt.hashpw(PASSWORD.encode(), bcrypt.gensalt(4))
+        )
         config["auth"] = {"htpasswd": {"realm": "test", "path": str(folder / "htpasswd")}}
     (folder / "config.yml").write_text(json.dumps(config))
     with (folder / "log").open("w") as log:
-        server = subprocess.Popen(["docker-registry", "serve", folder / "config.yml"], stdout=log, stderr=log)
+        server = subprocess.Popen(
+            ["docker-registry", "serve", folder / "config.yml"], stdout=log, stderr=log
+        )
     try:
         while "listening on" not in (folder / "log").read_text():
             assert server.poll() is None, (folder / "log").read_text()
@@ -68,7 +72,9 @@ def strict_front(registry, refuse):
 
         def forward(self, method, body=b""):
             connection = http.client.HTTPConnection(registry)
-            connection.request(method, self.path, body, {**self.headers, "Content-Length": str(len(body))})
+            connection.request(
+                method, self.path, body, {**self.headers, "Content-Length": str(len(body))}
+            )
             return connection.getresponse()
 
         def read_body(self):
@@ -85,7 +91,9 @@ def strict_front(registry, refuse):
             body = self.read_body()
             exists = "/manifests/" in self.path and self.forward("HEAD").status == 200
             if status := refuse(self.command, self.path, exists):
-                content = json.dumps({"errors": [{"code": "DENIED", "message": "refused by policy"}]}).encode()
+                content = json.dumps(
+                    {"errors": [{"code": "DENIED", "message": "refused by policy"}]}
+                ).encode()
                 headers = [("Content-Type", "application/json"), ("Content-Length", len(content))]
             else:
                 answer = self.forward(self.command, body)

@@ -6,9 +6,20 @@ from tests.support.packages import write_files
 
 
 def git(folder, *arguments):
-    settings = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "protocol.file.allow=always"]
+    settings = [
+        "-c",
+        "user.name=Test",
+        "-c",
+        "user.email=test@example.invalid",
+        "-c",
+        "protocol.file.allow=always",
+    ]
     done = subprocess.run(
-        ["git", *settings, *map(str, arguments)], cwd=folder, check=True, capture_output=True, text=True
+        ["git", *settings, *map(str, arguments)],
+        cwd=folder,
+        check=True,
+        capture_output=True,
+        text=True,
     )
     return done.stdout.strip()
 

@@ -16,7 +16,15 @@ from pathlib import Path
 
 from tests.standin import images, tiny
 from tests.support import dockers, podmans
-from tests.support.system import HOME, LAUNCHERS, apt_install, conda_tool, say, succeeds, write_launcher
+from tests.support.system import (
+    HOME,
+    LAUNCHERS,
+    apt_install,
+    conda_tool,
+    say,
+    succeeds,
+    write_launcher,
+)
 
 
 @contextlib.contextmanager
@@ -24,7 +32,9 @@ def tidying(launcher, engine):
     """Removes the tags that the tests made. Layers and caches go too, if the engine is our private one."""
 
     def output(*arguments):
-        return subprocess.run([launcher, engine, *arguments], capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            [launcher, engine, *arguments], capture_output=True, text=True, check=True
+        ).stdout
 
     def tags():
         return set(output("images", "--format={{.Repository}}:{{.Tag}}").split())
@@ -32,8 +42,14 @@ def tidying(launcher, engine):
     before = tags()
     yield
     say(f"Removing the tests' images from {engine}")
-    made = [tag for tag in tags() - before if tag.startswith(("localhost/rocmimg", "127.0.0.1:")) and "<" not in tag]
-    made = [tag for tag in made if not tag.startswith(images.tag(""))]  # stand-ins stay for the next run
+    made = [
+        tag
+        for tag in tags() - before
+        if tag.startswith(("localhost/rocmimg", "127.0.0.1:")) and "<" not in tag
+    ]
+    made = [
+        tag for tag in made if not tag.startswith(images.tag(""))
+    ]  # stand-ins stay for the next run
     if made:
         output("rmi", *made)
     if str(HOME) in output("info"):
@@ -48,7 +64,9 @@ def provide_every_engine(stack, containerd):
     write_launcher(LAUNCHERS / "docker", {"ROCMIMG_ENGINE": "docker"})
     write_launcher(LAUNCHERS / "docker-containerd", containerd | {"ROCMIMG_ENGINE": "docker"})
     write_launcher(LAUNCHERS / "podman", {"ROCMIMG_ENGINE": "podman"})
-    write_launcher(LAUNCHERS / "podman4-rootless", rootless | {"ROCMIMG_ENGINE": "podman"}, before=as_user)
+    write_launcher(
+        LAUNCHERS / "podman4-rootless", rootless | {"ROCMIMG_ENGINE": "podman"}, before=as_user
+    )
     stack.callback(shutil.rmtree, LAUNCHERS)
 
 
@@ -64,16 +82,28 @@ def provide_for_tests(stack, containerd):
             images.ensure(name)
         tiny.ensure()
         copied.result()
-    for launcher, engine in (("docker", "docker"), ("docker-containerd", "docker"), ("podman", "podman")):
+    for launcher, engine in (
+        ("docker", "docker"),
+        ("docker-containerd", "docker"),
+        ("podman", "podman"),
+    ):
         stack.enter_context(tidying(LAUNCHERS / launcher, engine))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--standin", action="append", default=[], choices=images.NAMES)
-    parser.add_argument("--everything", action="store_true", help="every engine, and the stand-ins of `make test`")
-    parser.add_argument("--store", choices=["containerd"], help="use a private, current Docker with this image store")
-    parser.add_argument("--tidy", action="store_true", help="remove the command's images afterwards")
+    parser.add_argument(
+        "--everything", action="store_true", help="every engine, and the stand-ins of `make test`"
+    )
+    parser.add_argument(
+        "--store",
+        choices=["containerd"],
+        help="use a private, current Docker with this image store",
+    )
+    parser.add_argument(
+        "--tidy", action="store_true", help="remove the command's images afterwards"
+    )
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
     HOME.mkdir(parents=True, exist_ok=True)
@@ -85,7 +115,9 @@ def main():
         if options.store:
             containerd = stack.enter_context(dockers.containerd_docker())
             os.environ.update(containerd)
-        elif not options.everything and not succeeds("docker", "info") and succeeds("podman", "info"):
+        elif (
+            not options.everything and not succeeds("docker", "info") and succeeds("podman", "info")
+        ):
             engine = "podman"
         else:
             os.environ.update(stack.enter_context(dockers.any_docker()))

@@ -32,7 +32,9 @@ GYM_MANIFEST = {
 
 
 def patch_adding(path, text):
-    return "".join(difflib.unified_diff([], text.splitlines(keepends=True), "/dev/null", f"b/{path}"))
+    return "".join(
+        difflib.unified_diff([], text.splitlines(keepends=True), "/dev/null", f"b/{path}")
+    )
 
 
 def extending(folder, stack, **changes):
@@ -41,8 +43,14 @@ def extending(folder, stack, **changes):
 
 
 def skyrl_from_its_sdist(folder, **changes):
-    (folder / "gym.patch").write_text(patch_adding("skyrl-gym/pyproject.toml", tomlkit.dumps(GYM_MANIFEST)))
-    changes = {"source": {"pypi": "skyrl==0.3.0"}, "patches": [{"file": "gym.patch"}], "add": [ROUTER, GYM]} | changes
+    (folder / "gym.patch").write_text(
+        patch_adding("skyrl-gym/pyproject.toml", tomlkit.dumps(GYM_MANIFEST))
+    )
+    changes = {
+        "source": {"pypi": "skyrl==0.3.0"},
+        "patches": [{"file": "gym.patch"}],
+        "add": [ROUTER, GYM],
+    } | changes
     return extending(folder, "skyrl", **changes)
 
 
@@ -58,7 +66,11 @@ def inventory_from_lists(files, python, glibc, more=None):
     """A base made of reported package lists, later ones first. Requirements are those of the index's same release."""
     versions = {}
     for file in files:
-        pins = (line.partition("==") for line in file.read_text().splitlines() if "==" in line and line[0] != "#")
+        pins = (
+            line.partition("==")
+            for line in file.read_text().splitlines()
+            if "==" in line and line[0] != "#"
+        )
         versions |= {canonicalize_name(name): version for name, _, version in pins}
     versions = {name: version for name, version in (versions | (more or {})).items() if version}
     policy, settings = load_policy(), HostSettings.discover()
@@ -84,5 +96,8 @@ def inventory_from_lists(files, python, glibc, more=None):
 
     with ThreadPoolExecutor(8) as pool:
         found = dict(zip(versions, pool.map(requires, versions), strict=True))
-    dists = [Installed(name, versions[name], found[name], rocm=bool(policy.base_only(name))) for name in versions]
+    dists = [
+        Installed(name, versions[name], found[name], rocm=bool(policy.base_only(name)))
+        for name in versions
+    ]
     return modelled(python=python, glibc=glibc, stock=dists)

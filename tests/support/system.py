@@ -19,12 +19,17 @@ def say(text):
 
 
 def succeeds(*command):
-    return bool(shutil.which(command[0])) and subprocess.run(command, capture_output=True).returncode == 0
+    return (
+        bool(shutil.which(command[0]))
+        and subprocess.run(command, capture_output=True).returncode == 0
+    )
 
 
 def apt_install(*packages):
     def installed(package):
-        query = subprocess.run(["dpkg-query", "-Wf", "${db:Status-Status}", package], capture_output=True, text=True)
+        query = subprocess.run(
+            ["dpkg-query", "-Wf", "${db:Status-Status}", package], capture_output=True, text=True
+        )
         return query.stdout == "installed"
 
     missing = [package for package in packages if not installed(package)]
@@ -34,7 +39,11 @@ def apt_install(*packages):
     apt = [*SUDO, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
     # One unreachable third-party source fails the update; the install below is what has to work.
     subprocess.run([*apt, "update"], check=False)
-    subprocess.run([*apt, "install", "--no-install-recommends", *missing], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        [*apt, "install", "--no-install-recommends", *missing],
+        check=True,
+        stdout=subprocess.DEVNULL,
+    )
 
 
 def conda_create(prefix, specs, final_prefix=None):
@@ -42,15 +51,28 @@ def conda_create(prefix, specs, final_prefix=None):
     say(f"About to install from conda-forge into {prefix}: {' '.join(specs)}")
     if shutil.which("micromamba"):
         relocate = ["--relocate-prefix", final_prefix] if final_prefix else []
-        create = ["micromamba", "create", "-qy", "--override-channels", "-c", "conda-forge", "-p", prefix]
+        create = [
+            "micromamba",
+            "create",
+            "-qy",
+            "--override-channels",
+            "-c",
+            "conda-forge",
+            "-p",
+            prefix,
+        ]
         subprocess.run([*create, *relocate, *specs], check=True)
         return
 
     import rattler
 
     async def create():
-        records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
-        await rattler.install(records, prefix, show_progress=False, alternative_target_prefix=final_prefix)
+        records = await rattler.solve(
+            ["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect()
+        )
+        await rattler.install(
+            records, prefix, show_progress=False, alternative_target_prefix=final_prefix
+        )
 
     asyncio.run(create())
 
@@ -70,7 +92,9 @@ def debian_mirror():
     subprocess.run([*SUDO, "apt-get", "-qq", "update"], check=False)
     query = ["apt-get", "indextargets", "--format=$(REPO_URI)", "Label: Debian"]
     mirrors = subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
-    return mirrors[0] if mirrors else sys.exit("apt knows no Debian mirror, and the tests need one.")
+    return (
+        mirrors[0] if mirrors else sys.exit("apt knows no Debian mirror, and the tests need one.")
+    )
 
 
 def unpacked_from_debian(suite, *packages):
@@ -84,7 +108,9 @@ def unpacked_from_debian(suite, *packages):
         (home / folder).mkdir(parents=True)
     (home / "status").touch()
     keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
-    (home / "sources.list").write_text(f"deb [signed-by={keyring}] {debian_mirror()} {suite} main\n")
+    (home / "sources.list").write_text(
+        f"deb [signed-by={keyring}] {debian_mirror()} {suite} main\n"
+    )
     places = {
         "Etc::SourceList": "sources.list",
         "Etc::SourceParts": "empty",

@@ -11,10 +11,14 @@ def _build(folder, editable):
     if os.path.exists("on_build.py"):
         runpy.run_path("on_build.py")
     metadata = Path("METADATA.in").read_text()
-    name, version = (re.search(rf"(?m)^{field}: (.*)", metadata)[1] for field in ("Name", "Version"))
+    name, version = (
+        re.search(rf"(?m)^{field}: (.*)", metadata)[1] for field in ("Name", "Version")
+    )
     module = name.replace("-", "_")
     info = f"{module}-{version}.dist-info"
-    packed = {str(path): path.read_bytes() for path in sorted(Path(module).rglob("*")) if path.is_file()}
+    packed = {
+        str(path): path.read_bytes() for path in sorted(Path(module).rglob("*")) if path.is_file()
+    }
     files = {f"{module}.pth": os.getcwd()} if editable else packed
     files[f"{info}/METADATA"] = metadata
     files[f"{info}/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"

@@ -20,7 +20,11 @@ PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.gl
 
 
 def examples(language):
-    return [block for text in PAGES.values() for block in re.findall(rf"(?s)```{language}\n(.*?)```", text)]
+    return [
+        block
+        for text in PAGES.values()
+        for block in re.findall(rf"(?s)```{language}\n(.*?)```", text)
+    ]
 
 
 @pytest.mark.parametrize("text", examples("toml"), ids=range(len(examples("toml"))))
@@ -30,7 +34,12 @@ def test_recipe_examples_load(tmp_path, text):
 
 
 def test_command_examples_parse():
-    lines = [line for block in examples("sh") for line in block.splitlines() if line.startswith("rocmimg ")]
+    lines = [
+        line
+        for block in examples("sh")
+        for line in block.splitlines()
+        if line.startswith("rocmimg ")
+    ]
     assert len(lines) > 15
     for line in lines:
         _, name, *arguments = shlex.split(line, comments=True)
@@ -46,23 +55,40 @@ def test_every_command_key_and_check_is_described():
     schema = json_schema()
     keys = {key for table in (schema, *schema["$defs"].values()) for key in table["properties"]}
     for page, names in (("commands", program.commands), ("recipes", keys), ("checks", IDS)):
-        assert [name for name in names if not re.search(rf"`{name}[` ]", PAGES[ROOT / f"docs/{page}.md"])] == []
+        assert [
+            name
+            for name in names
+            if not re.search(rf"`{name}[` ]", PAGES[ROOT / f"docs/{page}.md"])
+        ] == []
 
 
 def test_links_lead_somewhere():
     for path, text in PAGES.items():
         for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
             target = (path.parent / file if file else path).read_text()
-            assert not anchor or re.search(rf"(?mi)^#+ {anchor.replace('-', ' ')}$", target), (path, file, anchor)
+            assert not anchor or re.search(rf"(?mi)^#+ {anchor.replace('-', ' ')}$", target), (
+                path,
+                file,
+                anchor,
+            )
 
 
 def test_version_completion_and_a_light_start(cli):
     assert cli("--version").out == f"rocmimg, version {__version__}\n"
-    words = {"_ROCMIMG_COMPLETE": "bash_complete", "COMP_WORDS": "rocmimg build sky", "COMP_CWORD": "2"}
+    words = {
+        "_ROCMIMG_COMPLETE": "bash_complete",
+        "COMP_WORDS": "rocmimg build sky",
+        "COMP_CWORD": "2",
+    }
     start = [sys.executable, "-X", "importtime", "-m", "rocmimg", "list"]
-    assert subprocess.run(start, env=os.environ | words, capture_output=True, text=True).stdout == "plain,skyrl\n"
+    assert (
+        subprocess.run(start, env=os.environ | words, capture_output=True, text=True).stdout
+        == "plain,skyrl\n"
+    )
     listed = subprocess.run(start, capture_output=True, text=True, check=True)
-    assert not re.search(r"\| +(pydantic|rich|requests|jinja2|tomlkit)$", listed.stderr, re.MULTILINE)
+    assert not re.search(
+        r"\| +(pydantic|rich|requests|jinja2|tomlkit)$", listed.stderr, re.MULTILINE
+    )
     assert "\x1b" not in listed.stdout
 
 
@@ -70,13 +96,17 @@ def test_version_completion_and_a_light_start(cli):
 def test_colour_on_a_terminal(variables, coloured):
     ours, theirs = os.openpty()
     env = {name: value for name, value in os.environ.items() if name != "NO_COLOR"} | variables
-    subprocess.run([sys.executable, "-m", "rocmimg", "prune", ROOT / "docs"], stderr=theirs, env=env)
+    subprocess.run(
+        [sys.executable, "-m", "rocmimg", "prune", ROOT / "docs"], stderr=theirs, env=env
+    )
     assert (b"\x1b[31merror:" in os.read(ours, 9999)) == coloured
 
 
 def test_traceback_only_with_debug():
     for flags, shown in (([], False), (["--debug"], True)):
         ran = subprocess.run(
-            [sys.executable, "-m", "rocmimg", "prune", ROOT / "docs", *flags], capture_output=True, text=True
+            [sys.executable, "-m", "rocmimg", "prune", ROOT / "docs", *flags],
+            capture_output=True,
+            text=True,
         )
         assert (ran.returncode, "Traceback" in ran.stderr) == (2, shown)

@@ -18,7 +18,10 @@ from tests.support.hosts import gpu_host
 from tests.support.listening import Listener
 from tests.support.packages import write_files
 
-CONTAINERD_STORE = {"Driver": "overlayfs", "DriverStatus": [["driver-type", "io.containerd.snapshotter.v1"]]}
+CONTAINERD_STORE = {
+    "Driver": "overlayfs",
+    "DriverStatus": [["driver-type", "io.containerd.snapshotter.v1"]],
+}
 ROOTLESS_DOCKER = EngineFacts("docker", rootless=True, limits_cpus=False)
 CONFINING = EngineFacts("podman", selinux=True)
 
@@ -31,7 +34,9 @@ def docker_facts(tmp_path, monkeypatch):
     monkeypatch.setattr(docker, "CONTAINERD_SETTINGS", tmp_path / "config.toml")
 
     def read(endpoint="unix:///run/docker.sock", **info):
-        return docker.facts_from({"DockerRootDir": str(tmp_path / "moved"), "Driver": "overlay2", **info}, endpoint)
+        return docker.facts_from(
+            {"DockerRootDir": str(tmp_path / "moved"), "Driver": "overlay2", **info}, endpoint
+        )
 
     return read
 
@@ -48,7 +53,9 @@ def test_folder_that_fills(docker_facts, tmp_path):
 
 def test_rootless_docker_is_known_by_its_own_word(docker_facts):
     assert docker_facts(SecurityOptions=["name=seccomp,profile=builtin", "name=rootless"]).rootless
-    assert not docker_facts("unix:///run/user/1000/forwarded.sock", SecurityOptions=["name=selinux"]).rootless
+    assert not docker_facts(
+        "unix:///run/user/1000/forwarded.sock", SecurityOptions=["name=selinux"]
+    ).rootless
 
 
 def launch(root, engine, **run):
@@ -62,10 +69,14 @@ def test_rootless_docker_gets_no_more_than_it_may_set(tmp_path, monkeypatch):
     quota = {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "200000 100000\n"}
     root = gpu_host(tmp_path, files={"proc/self/status": "CapBnd:\t000001ffffffffff\n", **quota})
     flags, (warning,) = launch(root, ROOTLESS_DOCKER, ulimits={"memlock": -1})
-    assert {"--ulimit=nofile=4096:4096", "--ulimit=memlock=4096:4096", "--env=MAX_JOBS=2"} <= set(flags)
+    assert {"--ulimit=nofile=4096:4096", "--ulimit=memlock=4096:4096", "--env=MAX_JOBS=2"} <= set(
+        flags
+    )
     assert [flag for flag in flags if flag.startswith(("--group-add", "--cpus"))] == []
     assert "setfacl" in warning
-    diagnosis = {entry.id: entry for entry in examine_set_up(ROOTLESS_DOCKER, Host(root, {}))}["rootless"]
+    diagnosis = {entry.id: entry for entry in examine_set_up(ROOTLESS_DOCKER, Host(root, {}))}[
+        "rootless"
+    ]
     assert diagnosis.status == "warning"
     assert "4096 open files" in diagnosis.detail
     for device in (root / "dev/kfd", *root.glob("dev/dri/*")):
@@ -82,8 +93,13 @@ def test_rootless_podman_keeps_groups_only_with_crun(tmp_path, runtime, warnings
 
 @pytest.fixture
 def enforcing(tmp_path, monkeypatch):
-    settings = {"sys/fs/selinux/enforce": "1", "sys/fs/selinux/booleans/container_use_devices": "0 0"}
-    monkeypatch.setenv("ROCMIMG_HOST_ROOT", str(root := gpu_host(tmp_path / "host", files=settings)))
+    settings = {
+        "sys/fs/selinux/enforce": "1",
+        "sys/fs/selinux/booleans/container_use_devices": "0 0",
+    }
+    monkeypatch.setenv(
+        "ROCMIMG_HOST_ROOT", str(root := gpu_host(tmp_path / "host", files=settings))
+    )
     return root
 
 
@@ -106,13 +122,17 @@ def test_confined_run_and_doctor_name_the_boolean(enforcing):
     assert diagnosis().status == "passed"
 
 
-def test_context_that_cannot_be_labelled_is_built_unconfined_with_a_warning(enforcing, tmp_path, monkeypatch):
+def test_context_that_cannot_be_labelled_is_built_unconfined_with_a_warning(
+    enforcing, tmp_path, monkeypatch
+):
     def unsupported(path, *_, **__):
         raise OSError(errno.ENOTSUP, "Operation not supported", str(path))
 
     monkeypatch.setattr(os, "setxattr", unsupported)
     heard = Listener()
-    assert Podman("podman", "5").prepare_context([tmp_path], heard) == ["--security-opt=label=disable"]
+    assert Podman("podman", "5").prepare_context([tmp_path], heard) == [
+        "--security-opt=label=disable"
+    ]
     assert "without SELinux confinement" in heard.warnings[0]
     write_files(enforcing, {"sys/fs/selinux/enforce": "0"})
     assert Podman("podman", "5").prepare_context([tmp_path], heard) == []
@@ -121,12 +141,21 @@ def test_context_that_cannot_be_labelled_is_built_unconfined_with_a_warning(enfo
 @pytest.mark.parametrize(
     ("status", "words"),
     [
-        (126, "Error: runc: error setting rlimit type 6: operation not permitted: OCI permission denied"),
-        (127, "docker: Error response from daemon: failed to create task for container: failed to start shim"),
+        (
+            126,
+            "Error: runc: error setting rlimit type 6: operation not permitted: OCI permission denied",
+        ),
+        (
+            127,
+            "docker: Error response from daemon: failed to create task for container: failed to start shim",
+        ),
     ],
 )
 def test_broken_runtime_is_not_blamed_on_the_image(tmp_path, status, words):
-    program = write_files(tmp_path, {"engine": f"#!/bin/sh\necho '{words}' >&2; exit {status}\n"}) / "engine"
+    program = (
+        write_files(tmp_path, {"engine": f"#!/bin/sh\necho '{words}' >&2; exit {status}\n"})
+        / "engine"
+    )
     program.chmod(0o755)
     with pytest.raises(ServiceError, match="cannot run a container"):
         Podman(str(program), "5").run("image", ["sh"])

@@ -39,9 +39,17 @@ def test_files_are_classified_by_their_headers(tmp_path, name, data, stacks):
 
 
 def test_every_bundle_of_a_section_is_read(tmp_path):
-    parts = [bundle("gfx90a:xnack-"), compressed(bundle("gfx942"), 2), compressed(bundle("gfx950:sramecc+:xnack-"))]
+    parts = [
+        bundle("gfx90a:xnack-"),
+        compressed(bundle("gfx942"), 2),
+        compressed(bundle("gfx950:sramecc+:xnack-")),
+    ]
     found = evidence_in(
-        tmp_path, {"a.so": elf({".hip_fatbin": (b"\0" * 5000).join(parts)}), "k.co": elf(machine=224, flags=0x4F)}
+        tmp_path,
+        {
+            "a.so": elf({".hip_fatbin": (b"\0" * 5000).join(parts)}),
+            "k.co": elf(machine=224, flags=0x4F),
+        },
     )
     assert list(found.bundles.values()) == [{"gfx90a", "gfx942", "gfx950"}]
     assert found.loose == {"gfx950"}
@@ -49,7 +57,8 @@ def test_every_bundle_of_a_section_is_read(tmp_path):
 
 def test_partly_unreadable_section_proves_nothing(tmp_path):
     found = evidence_in(
-        tmp_path, {"libtorch_hip.so": elf({".hip_fatbin": bundle("gfx90a") + b"CCOB\x09\x00" + b"x" * 40})}
+        tmp_path,
+        {"libtorch_hip.so": elf({".hip_fatbin": bundle("gfx90a") + b"CCOB\x09\x00" + b"x" * 40})},
     )
     assert kernel_targets(dist("torch"), found, [], RULES) is None
 
@@ -64,9 +73,9 @@ def test_torch_is_judged_by_its_own_kernels_or_its_device_packages(tmp_path):
     assert kernel_targets(
         dist("torch"), found, ["amd-torch-device-gfx950", "amd-torchvision-device-gfx90a"], RULES
     ) == ["gfx950"]
-    assert kernel_targets(dist("torch"), evidence_in(tmp_path, {".kpack/torch_gfx1250.kpack": b""}), [], RULES) == [
-        "gfx1250"
-    ]
+    assert kernel_targets(
+        dist("torch"), evidence_in(tmp_path, {".kpack/torch_gfx1250.kpack": b""}), [], RULES
+    ) == ["gfx1250"]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +102,15 @@ def test_pip_installed_rocm_has_its_own_version_without_opt_rocm(version):
 @pytest.mark.parametrize("file", ["a.dist-info/METADATA", "a.egg-info/PKG-INFO", "a.egg-info"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_headers_are_not_taken_from_a_licence_or_a_description(tmp_path, file, newline):
-    lines = ["License: MIT", "        Version: 2.0", "NAME:  a ", "Version: 1", "Version: 3", "", "Summary: body"]
+    lines = [
+        "License: MIT",
+        "        Version: 2.0",
+        "NAME:  a ",
+        "Version: 1",
+        "Version: 3",
+        "",
+        "Summary: body",
+    ]
     write_files(tmp_path, {file: newline.join(lines).encode()})
     found = headers(metadata.Distribution.at(tmp_path / file.partition("/")[0]))
     assert found == {"license": "MIT", "name": "a", "version": "1"}

@@ -23,12 +23,17 @@ from tests.support.hosts import gpu_host
 from tests.support.packages import write_files
 
 DOCKER = EngineFacts("docker")
-MAY_RAISE_LIMITS = {"proc/self/status": "CapBnd:\t000001ffffffffff\n", "proc/sys/fs/nr_open": "100000\n"}
+MAY_RAISE_LIMITS = {
+    "proc/self/status": "CapBnd:\t000001ffffffffff\n",
+    "proc/sys/fs/nr_open": "100000\n",
+}
 
 
 def flags(root, env=None, run=None, engine=DOCKER, **options):
     host = Host(root, env or {})
-    return run_arguments(engine, "image", ["cmd"], Run.model_validate(run or {}), RunOptions(**options), host)[0]
+    return run_arguments(
+        engine, "image", ["cmd"], Run.model_validate(run or {}), RunOptions(**options), host
+    )[0]
 
 
 def devices(arguments):
@@ -36,7 +41,8 @@ def devices(arguments):
 
 
 @pytest.mark.parametrize(
-    ("version", "arch"), [(90010, "gfx90a"), (90402, "gfx942"), (90500, "gfx950"), (120500, "gfx1250")]
+    ("version", "arch"),
+    [(90010, "gfx90a"), (90402, "gfx942"), (90500, "gfx950"), (120500, "gfx1250")],
 )
 def test_hosts_arch(tmp_path, version, arch):
     assert Host(gpu_host(tmp_path, [version]), {}).arch() == arch
@@ -57,7 +63,9 @@ def test_group_is_the_devices_number(tmp_path):
     for device in (root / "dev/kfd", *root.glob("dev/dri/*")):
         os.chown(device, -1, group)
     arguments = flags(root)
-    assert [flag for flag in arguments if flag.startswith("--group-add")] == [f"--group-add={group}"]
+    assert [flag for flag in arguments if flag.startswith("--group-add")] == [
+        f"--group-add={group}"
+    ]
     assert devices(arguments) == ["kfd", *(f"renderD{minor}" for minor in range(128, 136))]
     assert "--privileged" not in arguments
 
@@ -97,33 +105,61 @@ def test_job_gets_its_own_gpus_and_no_others(tmp_path, withhold, mask):
 def test_job_with_no_gpu_gets_none(tmp_path):
     root = gpu_host(tmp_path, [90402])
     (root / "sys/class/kfd/kfd/topology/nodes/5/properties").unlink()
-    for options, words in (({}, "none of the machine's GPUs"), ({"gpus": "none", "privileged": True}, "other jobs")):
+    for options, words in (
+        ({}, "none of the machine's GPUs"),
+        ({"gpus": "none", "privileged": True}, "other jobs"),
+    ):
         with pytest.raises(InputError, match=words):
             flags(root, **options)
 
 
 def test_schedulers_mask_holds_and_indexes_count_within_it(tmp_path):
-    root, slurm = gpu_host(tmp_path), {"ROCR_VISIBLE_DEVICES": "0,3,4,7", "CUDA_VISIBLE_DEVICES": "0,3,4,7"}
-    assert devices(flags(root, slurm)) == ["kfd", "renderD128", "renderD131", "renderD132", "renderD135"]
+    root, slurm = (
+        gpu_host(tmp_path),
+        {"ROCR_VISIBLE_DEVICES": "0,3,4,7", "CUDA_VISIBLE_DEVICES": "0,3,4,7"},
+    )
+    assert devices(flags(root, slurm)) == [
+        "kfd",
+        "renderD128",
+        "renderD131",
+        "renderD132",
+        "renderD135",
+    ]
     assert devices(flags(root, slurm, gpus="1,3")) == ["kfd", "renderD131", "renderD135"]
     assert devices(flags(root, slurm | {"HIP_VISIBLE_DEVICES": "2"})) == ["kfd", "renderD132"]
-    assert devices(flags(root, {"ROCR_VISIBLE_DEVICES": "GPU-00000000000000a2"})) == ["kfd", "renderD130"]
+    assert devices(flags(root, {"ROCR_VISIBLE_DEVICES": "GPU-00000000000000a2"})) == [
+        "kfd",
+        "renderD130",
+    ]
     assert not [flag for flag in flags(root, slurm) if "VISIBLE" in flag]
-    for options, words in (({"gpus": "7"}, "there are 4 to choose from"), ({"privileged": True}, "masked")):
+    for options, words in (
+        ({"gpus": "7"}, "there are 4 to choose from"),
+        ({"privileged": True}, "masked"),
+    ):
         with pytest.raises(InputError, match=words):
             flags(root, slurm, **options)
     elsewhere = flags(tmp_path / "login-node", slurm)
-    assert {"--env=ROCR_VISIBLE_DEVICES=0,3,4,7", "--env=HIP_VISIBLE_DEVICES=0,1,2,3"} <= set(elsewhere)
+    assert {"--env=ROCR_VISIBLE_DEVICES=0,3,4,7", "--env=HIP_VISIBLE_DEVICES=0,1,2,3"} <= set(
+        elsewhere
+    )
 
 
 def test_limits_are_raised_as_far_as_the_host_allows(tmp_path):
-    root = gpu_host(tmp_path / "roomy", files=MAY_RAISE_LIMITS | {"proc/meminfo": "MemTotal:  67108864 kB\n"})
+    root = gpu_host(
+        tmp_path / "roomy", files=MAY_RAISE_LIMITS | {"proc/meminfo": "MemTotal:  67108864 kB\n"}
+    )
     assert {"--ulimit=nofile=65536:65536", "--ipc=host"} <= set(flags(root))
     greedy = flags(root, run={"shm-size": "512g", "ulimits": {"nofile": 1 << 20, "memlock": -1}})
-    assert {"--ulimit=nofile=100000:100000", "--ulimit=memlock=-1:-1", "--shm-size=67108864k"} <= set(greedy)
+    assert {
+        "--ulimit=nofile=100000:100000",
+        "--ulimit=memlock=-1:-1",
+        "--shm-size=67108864k",
+    } <= set(greedy)
     assert "--ipc=host" not in greedy
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    assert f"--ulimit=nofile={hard}:{hard}" in flags(gpu_host(tmp_path / "tight"), run={"ulimits": {"nofile": 1 << 40}})
+    assert f"--ulimit=nofile={hard}:{hard}" in flags(
+        gpu_host(tmp_path / "tight"), run={"ulimits": {"nofile": 1 << 40}}
+    )
 
 
 @pytest.mark.parametrize(
@@ -152,11 +188,18 @@ def test_workers_come_from_the_quota(tmp_path, monkeypatch, files):
 def test_secrets_go_by_name(tmp_path):
     env = {"HF_TOKEN": "hf_secret", "WANDB_API_KEY": "wandb_secret"}
     arguments = flags(tmp_path, env, {"forward": ["WANDB_API_KEY", "UNSET"]}, gpus="none")
-    assert [flag for flag in arguments if flag.startswith("--env")] == ["--env=HF_TOKEN", "--env=WANDB_API_KEY"]
+    assert [flag for flag in arguments if flag.startswith("--env")] == [
+        "--env=HF_TOKEN",
+        "--env=WANDB_API_KEY",
+    ]
     arguments, hidden = run_arguments(
         DOCKER, "image", [], Run(), RunOptions(env=["MY_TOKEN=t0p", "A=b"]), Host(tmp_path, {})
     )
-    assert ("t0p" in str(arguments), "--env=A=b" in arguments, hidden) == (False, True, {"MY_TOKEN": "t0p"})
+    assert ("t0p" in str(arguments), "--env=A=b" in arguments, hidden) == (
+        False,
+        True,
+        {"MY_TOKEN": "t0p"},
+    )
 
 
 def diagnoses(root, **env):
@@ -170,8 +213,14 @@ def test_doctor(tmp_path, monkeypatch):
     assert diagnoses(root) == {}
     assert diagnoses(tmp_path / "laptop")["kfd"].status == "warning"
     assert diagnoses(gpu_host(tmp_path / "empty", []))["gpus"].status == "failed"
-    assert "HIP_VISIBLE_DEVICES=0,1,2,3" in diagnoses(root, ROCR_VISIBLE_DEVICES="0,3,4,7")["visibility"].fix
-    assert diagnoses(root, ROCR_VISIBLE_DEVICES="3,4", HIP_VISIBLE_DEVICES="3,4")["visibility"].status == "failed"
+    assert (
+        "HIP_VISIBLE_DEVICES=0,1,2,3"
+        in diagnoses(root, ROCR_VISIBLE_DEVICES="0,3,4,7")["visibility"].fix
+    )
+    assert (
+        diagnoses(root, ROCR_VISIBLE_DEVICES="3,4", HIP_VISIBLE_DEVICES="3,4")["visibility"].status
+        == "failed"
+    )
     assert diagnoses(root, HIP_VISIBLE_DEVICES="")["visibility"].status == "failed"
     assert "disguises" in diagnoses(root, HSA_OVERRIDE_GFX_VERSION="9.4.2")["visibility"].detail
     for name, value in (("geteuid", 1234), ("getegid", 1234), ("getgroups", [])):
@@ -196,27 +245,50 @@ class IdleEngine:
         return contextlib.nullcontext("container")
 
 
-@pytest.mark.parametrize("script", ["exit 0", "echo partial > $3; echo partial > $2; echo broken >&2; exit 1"])
+@pytest.mark.parametrize(
+    "script", ["exit 0", "echo partial > $3; echo partial > $2; echo broken >&2; exit 1"]
+)
 @pytest.mark.parametrize("program", ["apptainer", "mksquashfs"])
-def test_converter_that_fails_or_writes_nothing_leaves_the_old_file(tmp_path, monkeypatch, program, script):
+def test_converter_that_fails_or_writes_nothing_leaves_the_old_file(
+    tmp_path, monkeypatch, program, script
+):
     write_files(
-        tmp_path, {f"bin/{program}": f"#!{shutil.which('sh')}\ncd {tmp_path}/bin\n{script}\n", "out/image": "old"}
+        tmp_path,
+        {
+            f"bin/{program}": f"#!{shutil.which('sh')}\ncd {tmp_path}/bin\n{script}\n",
+            "out/image": "old",
+        },
     )
     (tmp_path / "bin" / program).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    arguments = (IdleEngine(), Image("id", [], [], {}, {}, ""), Launch.from_labels({}), tmp_path / "out/image", [])
+    arguments = (
+        IdleEngine(),
+        Image("id", [], [], {}, {}, ""),
+        Launch.from_labels({}),
+        tmp_path / "out/image",
+        [],
+    )
     with pytest.raises(BuildError, match=r"broken|wrote no image"):
-        export.write_sif(*arguments) if program == "apptainer" else export.write_squashfs(*arguments, 1)
-    assert {path.name: path.read_text() for path in (tmp_path / "out").iterdir()} == {"image": "old"}
+        export.write_sif(*arguments) if program == "apptainer" else export.write_squashfs(
+            *arguments, 1
+        )
+    assert {path.name: path.read_text() for path in (tmp_path / "out").iterdir()} == {
+        "image": "old"
+    }
 
 
 def test_kubernetes_job_keeps_text_as_text_and_secrets_by_name(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
-    launch = Launch("my_app", "gfx942", Run.model_validate({"shm-size": "32g", "env": {"A": "no"}}), None)
+    launch = Launch(
+        "my_app", "gfx942", Run.model_validate({"shm-size": "32g", "env": {"A": "no"}}), None
+    )
     text = yaml.safe_dump(export.kubernetes_job("image", launch, ["echo", "$(A): #x\n- y"], 4))
     pod = yaml.safe_load(text)["spec"]["template"]["spec"]
     (container,) = pod["containers"]
-    assert (container["command"], container["env"][0]) == (["echo", "$$(A): #x\n- y"], {"name": "A", "value": "no"})
+    assert (container["command"], container["env"][0]) == (
+        ["echo", "$$(A): #x\n- y"],
+        {"name": "A", "value": "no"},
+    )
     assert container["resources"] == {"limits": {"amd.com/gpu": 4}}
     assert pod["volumes"][0]["emptyDir"] == {"medium": "Memory", "sizeLimit": "32Gi"}
     assert "hf_secret" not in text and "name: my-app-gfx942" in text
@@ -226,9 +298,12 @@ def test_matrix_formats(cli):
     rows = json.loads(cli("matrix", "--arch=MI355X").out)["include"]
     assert {"name": "vime", "target": "vime", "arch": "gfx950", "smoke": True} in rows
     assert "astraflow" not in [row["name"] for row in rows]
-    steps = yaml.safe_load(cli("matrix", "trl", "--format=buildkite", "--push", "--source=$x y").out)["steps"]
+    steps = yaml.safe_load(
+        cli("matrix", "trl", "--format=buildkite", "--push", "--source=$x y").out
+    )["steps"]
     assert [step["command"] for step in steps] == [
-        f"rocmimg build --arch={arch} '--source=$$x y' --push -- trl" for arch in ("gfx942", "gfx950")
+        f"rocmimg build --arch={arch} '--source=$$x y' --push -- trl"
+        for arch in ("gfx942", "gfx950")
     ]
 
 
@@ -236,5 +311,7 @@ def test_export_does_not_replace_a_pipe(tmp_path, monkeypatch):
     os.mkfifo(pipe := tmp_path / "pipe")
     monkeypatch.setattr(shutil, "which", lambda name: name)
     with pytest.raises(InputError, match="a device or a pipe"):
-        export.write_sif(IdleEngine(), Image("id", [], [], {}, {}, ""), Launch.from_labels({}), pipe, [])
+        export.write_sif(
+            IdleEngine(), Image("id", [], [], {}, {}, ""), Launch.from_labels({}), pipe, []
+        )
     assert pipe.is_fifo()

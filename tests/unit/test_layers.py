@@ -13,8 +13,32 @@ import rocmimg
 SOURCE = Path(rocmimg.__file__).parent
 #: From the bottom up. docs/architecture.md lists them from the top down.
 LAYERS = [
-    *("probe", "secrets", "errors", "progress", "system", "policy", "image", "recipe", "engine", "sources", "project"),
-    *("registry", "seal", "inspection", "launch", "plan", "render", "build", "verify", "guard", "publish", "cli"),
+    *(
+        "probe",
+        "secrets",
+        "errors",
+        "progress",
+        "system",
+        "policy",
+        "image",
+        "recipe",
+        "engine",
+        "sources",
+        "project",
+    ),
+    *(
+        "registry",
+        "seal",
+        "inspection",
+        "launch",
+        "plan",
+        "render",
+        "build",
+        "verify",
+        "guard",
+        "publish",
+        "cli",
+    ),
 ]
 
 
@@ -51,20 +75,36 @@ def test_imports_only_what_is_below(layer):
 
 def test_probe_imports_nothing_of_the_hosts():
     """Beside the standard library, it may use only what it examines, and the `packaging` that pip carries."""
-    allowed = {*sys.stdlib_module_names, "torch", "triton", "flash_attn", "numpy", "packaging", "pip"}
+    allowed = {
+        *sys.stdlib_module_names,
+        "torch",
+        "triton",
+        "flash_attn",
+        "numpy",
+        "packaging",
+        "pip",
+    }
     for file in files_of("probe"):
         assert {name.partition(".")[0] for name in imported_by(file)} <= allowed, file
         depth = len(file.relative_to(SOURCE / "probe").parts)
-        assert all(getattr(node, "level", 0) <= depth for node in ast.walk(ast.parse(file.read_text()))), file
+        assert all(
+            getattr(node, "level", 0) <= depth for node in ast.walk(ast.parse(file.read_text()))
+        ), file
 
 
 def test_importing_the_planner_loads_no_engine_or_registry():
     code = "import sys, rocmimg.plan.planner; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert [name for name in loaded if name.startswith(("rocmimg.engine", "rocmimg.registry"))] == []
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert [
+        name for name in loaded if name.startswith(("rocmimg.engine", "rocmimg.registry"))
+    ] == []
 
 
 def test_architecture_page_lists_the_layers_in_order():
     page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
-    rows = re.findall(r"(?m)^\| `(\w+)(?:/|\.py)` \|", page.partition("## The source")[2].partition("\n## ")[0])
+    rows = re.findall(
+        r"(?m)^\| `(\w+)(?:/|\.py)` \|", page.partition("## The source")[2].partition("\n## ")[0]
+    )
     assert rows == LAYERS[::-1]

@@ -64,7 +64,9 @@ def test_tracked_folder_that_became_a_link_is_named(tmp_path):
 @pytest.fixture
 def member(tmp_path):
     """A project whose ignored files are named only by the repository above it."""
-    commit(tmp_path / "repo", {".gitignore": ".env\n", "member/app.py": "", "member/.env": "TOKEN=1"})
+    commit(
+        tmp_path / "repo", {".gitignore": ".env\n", "member/app.py": "", "member/.env": "TOKEN=1"}
+    )
     return tmp_path / "repo/member"
 
 

@@ -44,7 +44,9 @@ class Project:
     def immutable_tag(self):
         job = Job(load_target(str(self.folder)), "gfx942", Options(registry="registry.invalid"))
         (tag,) = [
-            tag for tag in job.render_to(self.folder.with_name("context")).tags if re.search(r":gfx942-\w+$", tag)
+            tag
+            for tag in job.render_to(self.folder.with_name("context")).tags
+            if re.search(r":gfx942-\w+$", tag)
         ]
         return tag
 
@@ -61,7 +63,11 @@ def test_plan_prints_each_decision_and_writes_nothing(project):
     assert heading == f"app for gfx942 on {BASE}"
     assert protected == "Protected: torch 2.10.0+rocm7.2, triton-rocm 3.6.0"
     assert [re.split(r"\s{2,}", row) for row in rows if row.startswith("dropped")] == [
-        ["dropped", "torch==2.1", "WARNING: the base provides 2.10.0+rocm7.2, but the project asks for ==2.1"]
+        [
+            "dropped",
+            "torch==2.1",
+            "WARNING: the base provides 2.10.0+rocm7.2, but the project asks for ==2.1",
+        ]
     ]
     assert project.planned()["packages"] == {"small": "1.0"}
     assert sorted(project.folder.rglob("*")) == before
@@ -101,7 +107,10 @@ def test_locks_digest_goes_before_a_tag_that_has_moved(project, engine):
 def test_locked_refuses_another_base(project, engine):
     project.run("lock")
     engine.pull("registry.invalid/other:1", "b")
-    assert "made for another base" in project.run("plan", "--locked", "--base=registry.invalid/other:1", status=3).err
+    assert (
+        "made for another base"
+        in project.run("plan", "--locked", "--base=registry.invalid/other:1", status=3).err
+    )
 
 
 def test_locked_refuses_another_arch(project):
@@ -119,7 +128,9 @@ def test_locked_refuses_a_source_that_it_does_not_pin(project, tmp_path):
 
 def test_dependency_on_a_branch_moves_the_immutable_tag(project, tmp_path):
     commit(tmp_path / "dep", project_files("dep"))
-    project.write([f"dep @ git+{(tmp_path / 'dep').as_uri()}@main"], **{"exclude-newer": "2026-07-22"})
+    project.write(
+        [f"dep @ git+{(tmp_path / 'dep').as_uri()}@main"], **{"exclude-newer": "2026-07-22"}
+    )
     first = project.immutable_tag()
     assert project.immutable_tag() == first
     commit(tmp_path / "dep", {"dep/new.py": ""})
@@ -145,7 +156,9 @@ def test_rendered_image_depends_on_both_checks_and_carries_the_lock(project, tmp
         project.run("render", "-o", tmp_path / "context")
     last_stage = (tmp_path / "context/Dockerfile").read_text().rpartition("\nFROM ")[2]
     assert re.findall(r"COPY --from=(\S+)", last_stage) == ["stack-checks", "image-checks"]
-    assert json.loads((tmp_path / "context/state/lock.json").read_text()) == json.loads(project.lock.read_text())
+    assert json.loads((tmp_path / "context/state/lock.json").read_text()) == json.loads(
+        project.lock.read_text()
+    )
 
 
 def test_render_leaves_a_folder_behind_a_link_as_it_was(project, tmp_path):
@@ -181,6 +194,8 @@ def test_lock_cannot_point_the_cache_at_a_folder_of_the_users(project, tmp_path)
     )
     project.run("lock", source)
     lock = json.loads(project.lock.read_text())
-    project.lock.write_text(json.dumps(lock | {"sources": dict.fromkeys(lock["sources"], str(theirs))}))
+    project.lock.write_text(
+        json.dumps(lock | {"sources": dict.fromkeys(lock["sources"], str(theirs))})
+    )
     assert "is damaged at sources" in project.run("plan", source, status=2).err
     assert (theirs / "notes").read_text() == "keep"

@@ -22,7 +22,9 @@ def releases(index):
 def test_extras_that_refer_to_themselves_and_groups(plan):
     extras = {"train": ["a", "App[base]"], "base": ["b<2", "app[train]"], "other": ["vllm"]}
     groups = {"dev": [{"include-group": "Lint"}], "lint": ["c", "torch"]}
-    files = project_files("app", project={"optional-dependencies": extras}, **{"dependency-groups": groups})
+    files = project_files(
+        "app", project={"optional-dependencies": extras}, **{"dependency-groups": groups}
+    )
     assert locked(plan(files=files, recipe={"extras": ["train"], "groups": ["dev"]})) == {
         "a": "2.0",
         "b": "1.0",
@@ -33,7 +35,11 @@ def test_extras_that_refer_to_themselves_and_groups(plan):
 
 
 def test_markers_are_judged_for_the_base(plan):
-    requires = ["a; python_version < '3.11'", "b; python_version >= '3.11'", "vllm; sys_platform == 'darwin'"]
+    requires = [
+        "a; python_version < '3.11'",
+        "b; python_version >= '3.11'",
+        "vllm; sys_platform == 'darwin'",
+    ]
     assert locked(plan(*requires, base=modelled(python="3.10.12"))) == {"a": "2.0"}
 
 
@@ -53,7 +59,8 @@ def test_requirements_files_with_includes_constraints_and_paths(plan):
 
 def test_dynamic_dependencies_come_from_the_backend(plan):
     result = plan(
-        files=project_files("app", ["a", "torch==2.1", 'b; extra == "x"'], dynamic=True), recipe={"extras": ["x"]}
+        files=project_files("app", ["a", "torch==2.1", 'b; extra == "x"'], dynamic=True),
+        recipe={"extras": ["x"]},
     )
     assert locked(result) == {"a": "2.0", "b": "2.0"}
     assert finding(result, "dropped", "torch").warning
@@ -61,7 +68,9 @@ def test_dynamic_dependencies_come_from_the_backend(plan):
 
 def test_setuptools_file_directive_needs_no_backend(plan):
     tool = {"setuptools": {"dynamic": {"dependencies": {"file": ["deps.in"]}}}}
-    files = project_files("app", dynamic=True, on_build="raise SystemExit", tool=tool) | {"deps.in": "a\n"}
+    files = project_files("app", dynamic=True, on_build="raise SystemExit", tool=tool) | {
+        "deps.in": "a\n"
+    }
     assert locked(plan(files=files)) == {"a": "2.0"}
 
 
@@ -77,15 +86,27 @@ def test_uv_tables_are_neither_copied_nor_ignored_whole(plan, index, tmp_path):
         "bridge": {"git": (tmp_path / "bridge").as_uri(), "branch": "main"},
         "a": {"index": "cuda"},
     }
-    uv = {"sources": sources, "index": [{"name": "cuda", "url": "https://cuda.example.invalid"}], "prerelease": "allow"}
+    uv = {
+        "sources": sources,
+        "index": [{"name": "cuda", "url": "https://cuda.example.invalid"}],
+        "prerelease": "allow",
+    }
     uv |= {"override-dependencies": ["c<2", "torch==2.1"], "exclude-dependencies": ["a"]}
     files = project_files("app", ["gym", "router", "bridge", "a"], tool={"uv": uv})
-    result = plan(files=files | {f"gym/{name}": text for name, text in project_files("gym").items()})
+    result = plan(
+        files=files | {f"gym/{name}": text for name, text in project_files("gym").items()}
+    )
     assert locked(result) == {"a": "2.0", "b": "2.0", "c": "1.0"}
     assert (list(result.wants.local), result.versions["router"]) == (["app", "gym"], "0.1")
     assert result.lock.sources[f"{(tmp_path / 'bridge').as_uri()}@main"] == revision
     dropped = {row.name for row in result.findings if row.action == "dropped"}
-    assert dropped == {"tool.uv.index", "tool.uv.prerelease", "tool.uv.exclude-dependencies", "a", "torch"}
+    assert dropped == {
+        "tool.uv.index",
+        "tool.uv.prerelease",
+        "tool.uv.exclude-dependencies",
+        "a",
+        "torch",
+    }
 
 
 def test_cuda_label_is_taken_off_a_pin(plan):
@@ -114,7 +135,9 @@ def test_every_kind_of_source(plan, index, tmp_path, kind):
         "git": lambda: f"{tmp_path / 'repo'}@{commit(tmp_path / 'repo', files)}",
         "wheel": lambda: "binary==1.0",
     }
-    assert locked(plan(files={}, recipe={"source": source_from_flag(sources[kind]())})) == {"a": "1.0"}
+    assert locked(plan(files={}, recipe={"source": source_from_flag(sources[kind]())})) == {
+        "a": "1.0"
+    }
 
 
 @pytest.mark.parametrize("rev", ["main", "v1", "short"])
@@ -150,9 +173,18 @@ def test_lock_pins_an_address_to_its_hash(plan, index, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("flag", "table"),
     [
-        ("https://example.invalid/org/repo@v1", {"git": "https://example.invalid/org/repo", "rev": "v1"}),
-        ("git@example.invalid:org/repo.git@feature/x", {"git": "git@example.invalid:org/repo.git", "rev": "feature/x"}),
-        ("https://me:pw@example.invalid/repo@abc", {"git": "https://me:pw@example.invalid/repo", "rev": "abc"}),
+        (
+            "https://example.invalid/org/repo@v1",
+            {"git": "https://example.invalid/org/repo", "rev": "v1"},
+        ),
+        (
+            "git@example.invalid:org/repo.git@feature/x",
+            {"git": "git@example.invalid:org/repo.git", "rev": "feature/x"},
+        ),
+        (
+            "https://me:pw@example.invalid/repo@abc",
+            {"git": "https://me:pw@example.invalid/repo", "rev": "abc"},
+        ),
         ("https://example.invalid/a-1.tar.gz", {"url": "https://example.invalid/a-1.tar.gz"}),
     ],
 )
@@ -160,7 +192,9 @@ def test_source_flag(flag, table):
     assert source_from_flag(flag) == table
 
 
-@pytest.mark.parametrize("flag", ["no/such/folder", "https://me@example.invalid/repo", "git@example.invalid:repo"])
+@pytest.mark.parametrize(
+    "flag", ["no/such/folder", "https://me@example.invalid/repo", "git@example.invalid:repo"]
+)
 def test_source_flag_without_a_ref_is_refused(flag):
     with pytest.raises(InputError, match="does not exist"):
         source_from_flag(flag)
@@ -184,7 +218,10 @@ def test_project_without_a_valid_name_is_bad_input(plan, line):
 
 
 def test_debian_package_with_an_odd_name_or_version_does_not_stop_the_plan(plan):
-    base = modelled(Installed("distro-info", "1.1build1", kind="system"), Installed("odd name", "1.0", kind="system"))
+    base = modelled(
+        Installed("distro-info", "1.1build1", kind="system"),
+        Installed("odd name", "1.0", kind="system"),
+    )
     assert locked(plan("a", base=base)) == {"a": "2.0"}
 
 
@@ -192,7 +229,9 @@ def test_password_in_the_recipe_reaches_neither_manifest_nor_lock_nor_source(pla
     url = index.add("elsewhere", *wheel("a", "3.0")).replace("//", "//me:hunter22@")
     result = plan("a", recipe={"add": [f"a @ {url}"]})
     assert result.versions["a"] == "3.0"
-    assert "hunter22" not in result.wants.pruned["pyproject.toml"].text + result.lock.dumps() + str(result.to_json())
+    assert "hunter22" not in result.wants.pruned["pyproject.toml"].text + result.lock.dumps() + str(
+        result.to_json()
+    )
     assert "rocmimg.toml" not in result.source.files
 
 
@@ -201,7 +240,9 @@ def test_password_in_the_recipe_reaches_neither_manifest_nor_lock_nor_source(pla
 def test_component_for_another_python_is_refused(plan, tmp_path, declared, stated_by):
     files = project_files("part", dynamic=True, project={"requires-python": ">=3.13"})
     if stated_by == "backend":
-        files = project_files("part", dynamic=True) | {"METADATA.in": metadata("part", "1.0", python=">=3.13")}
+        files = project_files("part", dynamic=True) | {
+            "METADATA.in": metadata("part", "1.0", python=">=3.13")
+        }
         declared = {}  # with both `version` and `requires` the backend is never asked
     path = write_files(tmp_path / "part", files)
     if stated_by == "wheel":

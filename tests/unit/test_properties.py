@@ -23,7 +23,17 @@ from rocmimg.seal.files import unset_hook
 from tests.support.binaries import bundle, compressed, elf
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
-NAMES = ["torch", "Flash_Attn", "cupy.cuda12x", "numpy", "ray", "nvidia-ml-py", "app", "nixl", "networkx"]
+NAMES = [
+    "torch",
+    "Flash_Attn",
+    "cupy.cuda12x",
+    "numpy",
+    "ray",
+    "nvidia-ml-py",
+    "app",
+    "nixl",
+    "networkx",
+]
 requirements = st.builds(
     "{}{}{}{}".format,
     st.sampled_from(NAMES),
@@ -32,13 +42,18 @@ requirements = st.builds(
     st.sampled_from(["", "; os_name == 'posix'", '; os_name == "nt"']),
 )
 SEPARATORS = [", ", ",\n  ", ",  # note\n", "\n  , ", ",\n  # alone\n  ", "  # before\n,"]
-texts = st.text(st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from("'\"$`\\\n-{}"), max_size=12)
+texts = st.text(
+    st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from("'\"$`\\\n-{}"),
+    max_size=12,
+)
 
 
 @st.composite
 def arrays(draw):
     items = [tomlkit.item(line).as_string() for line in draw(st.lists(requirements, max_size=5))]
-    body = "".join(item + draw(st.sampled_from(SEPARATORS)) for item in items[:-1]) + "".join(items[-1:])
+    body = "".join(item + draw(st.sampled_from(SEPARATORS)) for item in items[:-1]) + "".join(
+        items[-1:]
+    )
     return f"[{body}{draw(st.sampled_from(['', ',', ',  # last' + chr(10)])) if items else ''}]"
 
 
@@ -51,12 +66,20 @@ def test_pruning_is_idempotent_valid_and_reports_every_change(dependencies, extr
     once = prune_pyproject(text, Path("x"), rules)
     twice = prune_pyproject(once.text, Path("x"), rules)
     assert (twice.text, twice.changes) == (once.text, [])
-    assert 'list = ["torch"]  # stays' in once.text and once.text.count("# alone") == text.count("# alone")
-    for place in ("project.dependencies", "project.optional-dependencies.x", "dependency-groups.dev"):
+    assert 'list = ["torch"]  # stays' in once.text and once.text.count("# alone") == text.count(
+        "# alone"
+    )
+    for place in (
+        "project.dependencies",
+        "project.optional-dependencies.x",
+        "dependency-groups.dev",
+    ):
         before, after = tomlkit.parse(text).unwrap(), tomlkit.parse(once.text).unwrap()
         for key in place.split("."):
             before, after = before[key], after[key]
-        changes = {change.subject: change.action for where, change in once.changes if where == place}
+        changes = {
+            change.subject: change.action for where, change in once.changes if where == place
+        }
         survivors = [line for line in before if changes.get(shown(Requirement(line))) != "dropped"]
         for old, new in zip(survivors, after, strict=True):
             assert (old != new) == (shown(Requirement(old)) in changes)
@@ -66,9 +89,16 @@ def test_pruning_is_idempotent_valid_and_reports_every_change(dependencies, extr
 @given(st.lists(texts, min_size=1, max_size=3), texts)
 def test_printed_command_survives_a_real_shell(words, value):
     arguments, _ = run_arguments(
-        EngineFacts("docker"), "image", words, Run(), RunOptions(env=[f"A={value}"]), Host(Path("/none"), {})
+        EngineFacts("docker"),
+        "image",
+        words,
+        Run(),
+        RunOptions(env=[f"A={value}"]),
+        Host(Path("/none"), {}),
     )
-    output = subprocess.run(["sh", "-c", f"printf '%s\\0' {shlex.join(arguments)}"], capture_output=True, check=True)
+    output = subprocess.run(
+        ["sh", "-c", f"printf '%s\\0' {shlex.join(arguments)}"], capture_output=True, check=True
+    )
     assert output.stdout.decode().split("\0")[:-1] == arguments
 
 
@@ -80,7 +110,10 @@ def test_text_stays_text_in_the_terminal_and_the_hook(text):
     assert hook.count("\n") == 1 and ascii(text) in hook
 
 
-SAMPLE = elf({".hip_fatbin": bundle("gfx90a") + b"\0" * 9 + compressed(bundle("gfx942"))}, ["libamdhip64.so.7"])
+SAMPLE = elf(
+    {".hip_fatbin": bundle("gfx90a") + b"\0" * 9 + compressed(bundle("gfx942"))},
+    ["libamdhip64.so.7"],
+)
 ZSTD_SAMPLE = SAMPLE.replace(b"CCOB\x03\x00\x00\x00", b"CCOB\x03\x00\x01\x00")
 
 
@@ -106,7 +139,10 @@ def test_truncated_binaries_never_give_a_partial_list():
 @given(
     st.sampled_from([SAMPLE, ZSTD_SAMPLE]),
     st.lists(
-        st.tuples(st.integers(0, len(SAMPLE) - 1), st.sampled_from([b"\0", b"\xff" * 8, b"\0" * 8, b"\x01", b"\x7f"])),
+        st.tuples(
+            st.integers(0, len(SAMPLE) - 1),
+            st.sampled_from([b"\0", b"\xff" * 8, b"\0" * 8, b"\x01", b"\x7f"]),
+        ),
         max_size=4,
     ),
 )
@@ -119,7 +155,10 @@ def test_altered_binaries_never_crash_or_hang(sample, edits):
 
 
 @settings(seeded, max_examples=400)
-@given(st.lists(st.text("ab/*", min_size=1, max_size=4), min_size=1, max_size=3), st.text("ab/", max_size=5))
+@given(
+    st.lists(st.text("ab/*", min_size=1, max_size=4), min_size=1, max_size=3),
+    st.text("ab/", max_size=5),
+)
 def test_unprotected_paths_match_as_shell_patterns_do(patterns, path):
     ignored = ignored_by({"unprotected_paths": patterns})
     assert bool(ignored(path)) == any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns)

@@ -50,39 +50,63 @@ def test_pyproject_loses_its_cuda_builds_and_keeps_the_rest(cli, tmp_path):
     table = tomlkit.parse(ran.out).unwrap()
     assert table["build-system"]["requires"] == ["setuptools"]
     assert table["project"]["dependencies"] == ["numpy", "nvidia-ml-py"]
-    assert table["project"]["optional-dependencies"] == {"all": ["app[serve]"], "serve": ["fastapi"]}
+    assert table["project"]["optional-dependencies"] == {
+        "all": ["app[serve]"],
+        "serve": ["fastapi"],
+    }
     assert table["dependency-groups"]["dev"] == [{"include-group": "lint"}, "pytest"]
     sources = {"gym": {"path": "gym"}, "router": [{"url": "https://example.invalid/r.whl"}]}
     assert table["tool"]["uv"] == {"override-dependencies": ["kernels<0.15"], "sources": sources}
-    assert all(comment in ran.out for comment in ("# About the project.", "# Core", "# arrays", "# untouched"))
+    assert all(
+        comment in ran.out
+        for comment in ("# About the project.", "# Core", "# arrays", "# untouched")
+    )
     assert "project.dependencies: dropped torch>=2.9: left to the base" in ran.err
     assert (tmp_path / "pyproject.toml").read_text() == PYPROJECT
 
 
 def test_requirements_file_stands_alone_afterwards(cli, tmp_path):
-    (tmp_path / "requirements.txt").write_text("# top\n-r gpu.txt\nray[default]  # cluster\n--extra-index-url x\n")
+    (tmp_path / "requirements.txt").write_text(
+        "# top\n-r gpu.txt\nray[default]  # cluster\n--extra-index-url x\n"
+    )
     (tmp_path / "gpu.txt").write_text("torch\neinops\n")
     assert cli("prune", tmp_path, "-o", tmp_path / "out.txt").status == 0
     assert (tmp_path / "out.txt").read_text() == "# top\nray[default]  # cluster\neinops\n"
 
 
-@pytest.mark.parametrize("stack", ["astraflow", "miles", "openrlhf", "skyrl", "slime", "trl", "verl", "vime"])
+@pytest.mark.parametrize(
+    "stack", ["astraflow", "miles", "openrlhf", "skyrl", "slime", "trl", "verl", "vime"]
+)
 def test_upstream_manifests_prune_once_and_for_all(cli, manifests, tmp_path, stack):
-    for file in [*manifests.glob(f"{stack}/pyproject.toml"), *manifests.glob(f"{stack}/requirements.txt")]:
+    for file in [
+        *manifests.glob(f"{stack}/pyproject.toml"),
+        *manifests.glob(f"{stack}/requirements.txt"),
+    ]:
         assert cli("prune", file, "-o", tmp_path / file.name).status == 0
         again = json.loads(cli("prune", tmp_path / file.name, "--json").out)
         assert again == {"text": (tmp_path / file.name).read_text(), "changes": []}
-        assert not any(f'"{name}==' in again["text"] for name in ("torch", "vllm", "flash-attn", "flashinfer-python"))
+        assert not any(
+            f'"{name}==' in again["text"]
+            for name in ("torch", "vllm", "flash-attn", "flashinfer-python")
+        )
 
 
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [
         ("pyproject.toml", "[project\n", "not valid TOML"),
-        ("pyproject.toml", "[project]\ndependencies = 'torch'\n", "project.dependencies must be a list"),
+        (
+            "pyproject.toml",
+            "[project]\ndependencies = 'torch'\n",
+            "project.dependencies must be a list",
+        ),
         ("pyproject.toml", "[project]\ndependencies = [1]\n", "holds 1"),
         ("pyproject.toml", "tool = 1\n", "tool must be a table"),
-        ("pyproject.toml", "[project]\ndependencies = ['torch=2']\n", "'torch=2' is not a requirement"),
+        (
+            "pyproject.toml",
+            "[project]\ndependencies = ['torch=2']\n",
+            "'torch=2' is not a requirement",
+        ),
         ("requirements.txt", "a\n\nb >> 1\n", "line 3: 'b >> 1' is not a requirement"),
         ("requirements.txt", "--idnex-url x\n", "unknown option --idnex-url"),
         ("requirements.txt", "-r requirements.txt\n", "include each other"),

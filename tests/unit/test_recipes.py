@@ -28,7 +28,8 @@ def problems(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "text", ["gfx942", "GFX942", "MI300X", "mi300x", "AMD Instinct MI-325X", "gfx942:sramecc+:xnack-"]
+    "text",
+    ["gfx942", "GFX942", "MI300X", "mi300x", "AMD Instinct MI-325X", "gfx942:sramecc+:xnack-"],
 )
 def test_arch_spellings(text):
     assert load_policy().arch(text) == "gfx942"
@@ -45,7 +46,8 @@ def test_wrong_recipe_gets_all_its_problems_at_once(tmp_path):
     text = 'extra = []\nno_deps = []\nadd = ["a=1"]\nkeep = "numpy"\n'
     text += '[base]\ngfx924 = "x"\n[source]\nrevv = "x"\nimports = []\n'
     message = problems(
-        tmp_path, text + '[[components]]\nname = "a"\nsubmodule = true\n[env]\nPIP_CONSTRAINT = ""\nA = 1\n'
+        tmp_path,
+        text + '[[components]]\nname = "a"\nsubmodule = true\n[env]\nPIP_CONSTRAINT = ""\nA = 1\n',
     )
     assert message.startswith(f"{tmp_path}/rocmimg.toml has 10 problem(s)")
     for line in (
@@ -81,7 +83,11 @@ def test_contradictions_and_unsafe_text(tmp_path, text, words):
 
 
 def test_extends_changes_one_thing_and_keeps_the_rest(tmp_path):
-    changes = {"add": ["NumPy==1.26.4", "six"], "source": {"rev": "main"}, "env": {"NVTE_USE_ROCM": "0"}}
+    changes = {
+        "add": ["NumPy==1.26.4", "six"],
+        "source": {"rev": "main"},
+        "env": {"NVTE_USE_ROCM": "0"},
+    }
     changes |= {
         "components": [{"name": "MBridge", "path": "here"}],
         "reset": ["imports"],
@@ -92,10 +98,15 @@ def test_extends_changes_one_thing_and_keeps_the_rest(tmp_path):
         load_target(str(extending(tmp_path, "miles", **changes))),
     )
     recipe = target.for_arch("gfx942")
-    assert recipe.add == [line for line in original.add if line != "numpy<2"] + ["NumPy==1.26.4", "six"]
+    assert recipe.add == [line for line in original.add if line != "numpy<2"] + [
+        "NumPy==1.26.4",
+        "six",
+    ]
     assert (recipe.source.git, recipe.source.rev) == (original.source.git, "main")
     assert recipe.env == original.env | {"NVTE_USE_ROCM": "0"}
-    assert [entry.name for entry in recipe.components] == [entry.name for entry in original.components]
+    assert [entry.name for entry in recipe.components] == [
+        entry.name for entry in original.components
+    ]
     bridge = next(entry for entry in recipe.components if entry.name == "mbridge")
     assert (bridge.git, bridge.path, bridge.requires) == (None, str(tmp_path / "here"), [])
     assert (recipe.imports, recipe.tested, recipe.apt) == ([], "untested", original.apt)
@@ -116,7 +127,9 @@ def test_flash_attn_modes(plan):
     with pytest.raises(RefusedError, match="the base has none"):
         plan(recipe={"flash-attn": "base"})
     assert "flash-attn" not in plan("flash-attn", recipe={"flash-attn": "none"}).versions
-    compiled = plan(base=modelled(Installed("flash-attn", "2.8.3", rocm=True)), recipe={"flash-attn": "triton"})
+    compiled = plan(
+        base=modelled(Installed("flash-attn", "2.8.3", rocm=True)), recipe={"flash-attn": "triton"}
+    )
     assert (compiled.components, compiled.recipe.env) == ([], {})
 
 
@@ -130,12 +143,19 @@ def test_patch_that_does_not_apply_fails_before_anything_is_built(plan):
 
 def test_build_system_that_asks_git_is_told_the_version(plan, index, tmp_path):
     index.wheel("setuptools-scm", "1.0")
-    files = project_files("app", build_requires=["setuptools_scm"], project={"dynamic": ["version"]})
-    commit(tmp_path / "repo", files | {"pyproject.toml": files["pyproject.toml"].replace('version = "1.0"\n', "")})
+    files = project_files(
+        "app", build_requires=["setuptools_scm"], project={"dynamic": ["version"]}
+    )
+    commit(
+        tmp_path / "repo",
+        files | {"pyproject.toml": files["pyproject.toml"].replace('version = "1.0"\n', "")},
+    )
     git(tmp_path / "repo", "tag", "v0.5.16")
     head = commit(tmp_path / "repo", {"more": ""})
     result = plan(recipe={"source": {"git": str(tmp_path / "repo"), "rev": head}})
-    assert result.wants.local["app"].env == {"SETUPTOOLS_SCM_PRETEND_VERSION": f"0.5.16+1.g{head[:7]}"}
+    assert result.wants.local["app"].env == {
+        "SETUPTOOLS_SCM_PRETEND_VERSION": f"0.5.16+1.g{head[:7]}"
+    }
 
 
 @pytest.mark.parametrize(
@@ -148,7 +168,10 @@ def test_build_system_that_asks_git_is_told_the_version(plan, index, tmp_path):
 )
 def test_init_proposes_a_base_by_what_the_project_needs(cli, tmp_path, needs, base, more):
     write_files(
-        tmp_path, project_files("My.App", project={"optional-dependencies": {"gpu": needs, "all": ["my-app[gpu]"]}})
+        tmp_path,
+        project_files(
+            "My.App", project={"optional-dependencies": {"gpu": needs, "all": ["my-app[gpu]"]}}
+        ),
     )
     assert cli("init", tmp_path, "--extra=all").status == 0
     recipe = load_target(str(tmp_path)).for_arch("gfx942")
@@ -174,10 +197,14 @@ def test_readme_and_list_agree_on_how_far_each_stack_was_taken(cli):
     for line in cli("list").out.splitlines()[1:]:
         name, _, tested, _ = re.split(r"\s{2,}", line)
         assert re.search(rf"(?m)^\| `{name}` .*\| {tested} \|$", readme)
-    assert "gpu" not in {tomlkit.parse(path.read_text())["tested"] for path in builtin_recipes().values()}
+    assert "gpu" not in {
+        tomlkit.parse(path.read_text())["tested"] for path in builtin_recipes().values()
+    }
 
 
-@pytest.mark.parametrize(("days_from_now", "repeatable"), [(-1, True), (0.001, False), (400, False)])
+@pytest.mark.parametrize(
+    ("days_from_now", "repeatable"), [(-1, True), (0.001, False), (400, False)]
+)
 def test_date_makes_a_build_repeatable_only_once_it_is_over(tmp_path, days_from_now, repeatable):
     day = (datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(days_from_now)).date()
     (tmp_path / "rocmimg.toml").write_text(f'base = "localhost/base"\nexclude-newer = {day}')

@@ -36,9 +36,15 @@ class Mock:
             def do_GET(self):
                 self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 mock.seen.append(self)
-                route = mock.routes.get(self.path) or mock.routes.get(urlsplit(self.path).path, (404, {}, b""))
+                route = mock.routes.get(self.path) or mock.routes.get(
+                    urlsplit(self.path).path, (404, {}, b"")
+                )
                 status, headers, body = (
-                    route(self) if callable(route) else route.pop(0) if isinstance(route, list) else route
+                    route(self)
+                    if callable(route)
+                    else route.pop(0)
+                    if isinstance(route, list)
+                    else route
                 )
                 body = body if isinstance(body, bytes) else json.dumps(body).encode()
                 self.send_response(status)
@@ -60,7 +66,11 @@ class Mock:
     def put(self, kind, body, media_type=""):
         data = json.dumps(body).encode()
         digest = f"sha256:{hashlib.sha256(data).hexdigest()}"
-        self.routes[f"/v2/app/{kind}/{digest}"] = (200, {"Content-Type": f"{media_type}; charset=utf-8"}, data)
+        self.routes[f"/v2/app/{kind}/{digest}"] = (
+            200,
+            {"Content-Type": f"{media_type}; charset=utf-8"},
+            data,
+        )
         return digest
 
 
@@ -78,7 +88,9 @@ def servers(tmp_path, monkeypatch):
 
 
 def behind_a_token(registry, realm, answer):
-    challenge = f'Bearer realm="http://{realm.host}/token",service="reg",scope="repository:app:pull,push"'
+    challenge = (
+        f'Bearer realm="http://{realm.host}/token",service="reg",scope="repository:app:pull,push"'
+    )
     return lambda request: (
         answer
         if request.headers["Authorization"] == "Bearer good-token"
@@ -92,7 +104,10 @@ def test_token_from_another_host_with_a_credential_helper(servers, tmp_path, mon
     helper = """#!/bin/sh\necho '{"Username": "me", "Secret": "helper-secret"}'\n"""
     write_files(
         tmp_path,
-        {"config.json": json.dumps({"credHelpers": {registry.host: "test"}}), "docker-credential-test": helper},
+        {
+            "config.json": json.dumps({"credHelpers": {registry.host: "test"}}),
+            "docker-credential-test": helper,
+        },
     )
     write_files(tmp_path, {"netrc": "machine 127.0.0.1 login other password wrong\n"})
     (tmp_path / "docker-credential-test").chmod(0o755)
@@ -102,14 +117,24 @@ def test_token_from_another_host_with_a_credential_helper(servers, tmp_path, mon
     registry.routes[TAGS] = behind_a_token(registry, realm, (200, {}, {"tags": ["a"]}))
     assert Client(registry.host).tags(registry.app) == ["a"]
     (asked,) = realm.seen
-    assert asked.headers["Authorization"] == f"Basic {base64.b64encode(b'me:helper-secret').decode()}"
-    assert parse_qs(urlsplit(asked.path).query) == {"service": ["reg"], "scope": ["repository:app:pull,push"]}
+    assert (
+        asked.headers["Authorization"] == f"Basic {base64.b64encode(b'me:helper-secret').decode()}"
+    )
+    assert parse_qs(urlsplit(asked.path).query) == {
+        "service": ["reg"],
+        "scope": ["repository:app:pull,push"],
+    }
 
 
 def test_identity_token_from_podmans_file(servers, tmp_path):
     registry, realm = servers
     write_files(
-        tmp_path, {"containers/auth.json": json.dumps({"auths": {registry.host: {"identitytoken": "refresh-me"}}})}
+        tmp_path,
+        {
+            "containers/auth.json": json.dumps(
+                {"auths": {registry.host: {"identitytoken": "refresh-me"}}}
+            )
+        },
     )
     realm.routes["/token"] = (200, {}, {"access_token": "good-token"})
     registry.routes[TAGS] = behind_a_token(registry, realm, (200, {}, {"tags": None}))
@@ -130,12 +155,18 @@ def test_pages_and_redirects_never_take_the_token_elsewhere(servers):
     registry, other = servers
     other.routes["/token"] = (200, {}, {"token": "good-token"})
     registry.routes[TAGS] = behind_a_token(
-        registry, other, (200, {"Link": f'<{TAGS}?last=z>; rel="next"'}, {"tags": ["z", "sha256-ab"]})
+        registry,
+        other,
+        (200, {"Link": f'<{TAGS}?last=z>; rel="next"'}, {"tags": ["z", "sha256-ab"]}),
     )
     registry.routes[f"{TAGS}?last=z"] = behind_a_token(
         registry, other, (307, {"Location": f"http://{other.host}/two"}, b"")
     )
-    other.routes["/two"] = (200, {"Link": f'<http://{other.host}/three>; rel="next"'}, {"tags": ["a"]})
+    other.routes["/two"] = (
+        200,
+        {"Link": f'<http://{other.host}/three>; rel="next"'},
+        {"tags": ["a"]},
+    )
     other.routes["/three"] = (200, {}, {"tags": ["m"]})
     assert Client(registry.host).tags(registry.app) == ["a", "m", "z"]
     assert [request.headers["Authorization"] for request in other.seen] == [None] * 3
@@ -144,9 +175,14 @@ def test_pages_and_redirects_never_take_the_token_elsewhere(servers):
 def test_index_entry_is_chosen_by_platform_and_digests_are_verified(servers):
     registry, _ = servers
     config = registry.put("blobs", {"config": {"Labels": {"a": "b"}}})
-    image = registry.put("manifests", {"config": {"digest": config}, "layers": [{"size": 7}]}, MANIFESTS[0])
+    image = registry.put(
+        "manifests", {"config": {"digest": config}, "layers": [{"size": 7}]}, MANIFESTS[0]
+    )
     entries = [("unknown", "sha256:0"), ("arm64", "sha256:1"), ("amd64", image)]
-    listed = [{"platform": {"os": "linux", "architecture": arch}, "digest": digest} for arch, digest in entries]
+    listed = [
+        {"platform": {"os": "linux", "architecture": arch}, "digest": digest}
+        for arch, digest in entries
+    ]
     top = registry.put("manifests", {"manifests": listed}, INDEXES[1])
     registry.routes[LATEST] = registry.routes[f"/v2/app/manifests/{top}"]
     client = Client(registry.host)
@@ -176,7 +212,11 @@ def test_garbled_manifest_is_refused(servers, headers, body):
 def test_429_is_told_apart_from_a_missing_tag(servers, cli):
     registry, _ = servers
     assert Client(registry.host).digest(registry.app) is None
-    registry.routes[LATEST] = [(503, {}, b""), (429, {}, b""), (200, {"Docker-Content-Digest": "sha256:ok"}, b"")]
+    registry.routes[LATEST] = [
+        (503, {}, b""),
+        (429, {}, b""),
+        (200, {"Docker-Content-Digest": "sha256:ok"}, b""),
+    ]
     assert Client(registry.host).digest(registry.app) == "sha256:ok"
     registry.routes[LATEST] = registry.routes[TAGS] = (429, {"Retry-After": "3600"}, b"not JSON")
     registry.seen.clear()
@@ -187,12 +227,17 @@ def test_429_is_told_apart_from_a_missing_tag(servers, cli):
     assert (ran.status, "Wait 3600 s" in ran.err, "docker login" in ran.err) == (4, True, True)
 
 
-def test_registry_comes_from_flag_variable_or_file_and_is_never_made_up(servers, cli, tmp_path, monkeypatch):
+def test_registry_comes_from_flag_variable_or_file_and_is_never_made_up(
+    servers, cli, tmp_path, monkeypatch
+):
     assert "no registry is set" in cli("tags", "skyrl").err
     write_files(tmp_path, {"rocmimg/config.toml": 'registry = "file.example/team/"\n'})
     assert find_registry(None) == "file.example/team"
     monkeypatch.setenv("ROCMIMG_REGISTRY", "variable.example")
-    assert (find_registry(None), find_registry("flag.example:5000")) == ("variable.example", "flag.example:5000")
+    assert (find_registry(None), find_registry("flag.example:5000")) == (
+        "variable.example",
+        "flag.example:5000",
+    )
     for wrong in ("team", "https://host.example"):
         with pytest.raises(InputError, match="not HOST/PREFIX"):
             find_registry(wrong)
@@ -212,16 +257,29 @@ def test_disk_and_layer_limits(tmp_path):
     with pytest.raises(ServiceError, match=r"huge takes 2500000\.0 GB to"):
         require_room(SizedEngine(tmp_path), RemoteImage("", [10**15], {}, None), "huge", heard)
     with pytest.raises(ServiceError, match=r"huge takes 3500000\.0 GB to 5000000\.0 GB"):
-        require_room(SizedEngine(tmp_path, keeps_downloads=True), RemoteImage("", [10**15], {}, None), "huge", heard)
+        require_room(
+            SizedEngine(tmp_path, keeps_downloads=True),
+            RemoteImage("", [10**15], {}, None),
+            "huge",
+            heard,
+        )
     for registry in ("ghcr.io", "other.example"):
         warn_of_large_layers(SizedEngine(), Image("id", [], [], {}, {}, ""), registry, heard)
-    assert heard.warnings == ["a layer is 20.0 GB before compression, and ghcr.io refuses any over 10 GB after it"]
+    assert heard.warnings == [
+        "a layer is 20.0 GB before compression, and ghcr.io refuses any over 10 GB after it"
+    ]
 
 
 def like_quay(registry):
     """It gives the token that is asked for, and answers 401 until one that may push has created the repository."""
-    challenge = {"WWW-Authenticate": f'Bearer realm="http://{registry.host}/token",scope="repository:app:pull"'}
-    registry.routes["/token"] = lambda request: (200, {}, {"token": parse_qs(urlsplit(request.path).query)["scope"][0]})
+    challenge = {
+        "WWW-Authenticate": f'Bearer realm="http://{registry.host}/token",scope="repository:app:pull"'
+    }
+    registry.routes["/token"] = lambda request: (
+        200,
+        {},
+        {"token": parse_qs(urlsplit(request.path).query)["scope"][0]},
+    )
     registry.routes[LATEST] = lambda request: (
         (404, {}, b"")
         if request.headers["Authorization"] == "Bearer repository:app:pull,push"
@@ -255,7 +313,10 @@ def test_login_that_may_not_push_fails_before_the_build(servers):
 @pytest.mark.parametrize(("size", "warnings"), [(19_960_000_000, 1), (9_000_000_000, 0)])
 def test_base_layer_over_the_limit_is_named_before_the_build(servers, size, warnings):
     registry, heard = servers[0], Listener()
-    manifest = {"config": {"digest": registry.put("blobs", {})}, "layers": [{"size": 5}, {"size": size}]}
+    manifest = {
+        "config": {"digest": registry.put("blobs", {})},
+        "layers": [{"size": 5}, {"size": size}],
+    }
     base = registry.app.at(registry.put("manifests", manifest, MANIFESTS[0]))
     warn_of_large_base(base, "other.example", heard)
     assert registry.seen == []
@@ -269,7 +330,9 @@ class PodmanWithTwoDigests:
     name = "podman"
 
     def __init__(self, base):
-        self.image = Image("id", [str(base.at(f"sha256:{letter * 64}")) for letter in "ab"], [], {}, {}, "")
+        self.image = Image(
+            "id", [str(base.at(f"sha256:{letter * 64}")) for letter in "ab"], [], {}, {}, ""
+        )
         self.inspect = self.transfer = self.came_from_registry = lambda *_: None
         self.require = lambda _: self.image
 
@@ -278,4 +341,6 @@ class PodmanWithTwoDigests:
 def test_base_is_pinned_by_the_digest_that_its_registry_has(servers, letter):
     registry, digest = servers[0], f"sha256:{letter * 64}"
     registry.routes[f"/v2/app/manifests/{digest}"] = (200, {"Docker-Content-Digest": digest}, b"")
-    assert obtain(PodmanWithTwoDigests(registry.app), str(registry.app), Listener()).digest == digest
+    assert (
+        obtain(PodmanWithTwoDigests(registry.app), str(registry.app), Listener()).digest == digest
+    )

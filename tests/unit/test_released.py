@@ -8,7 +8,11 @@ from tests.support import interface
 
 @pytest.mark.parametrize(
     ("kind", "describe"),
-    [("commands", interface.command_facts), ("recipes", interface.recipe_facts), ("api", interface.api_facts)],
+    [
+        ("commands", interface.command_facts),
+        ("recipes", interface.recipe_facts),
+        ("api", interface.api_facts),
+    ],
 )
 def test_nothing_released_is_lost(kind, describe):
     assert interface.lost_since_releases(kind, describe()) == []

@@ -12,7 +12,12 @@ REPORT = Report([CheckResult(status, status, AWKWARD) for status in STATUSES], n
 def test_junit_never_passes_what_did_not_run():
     (suite,) = ElementTree.fromstring(junit({"<image>": REPORT}))
     assert suite.attrib == {"name": "<image>", "tests": "4", "failures": "1", "skipped": "1"}
-    assert [case[0].tag for case in suite.iter("testcase")] == ["system-out", "failure", "system-out", "skipped"]
+    assert [case[0].tag for case in suite.iter("testcase")] == [
+        "system-out",
+        "failure",
+        "system-out",
+        "skipped",
+    ]
     assert suite.find("testcase/failure").get("message") == AWKWARD.replace("\x1b", "?")
 
 
@@ -23,6 +28,8 @@ def test_markdown_keeps_text_in_its_cell():
 
 
 def test_process_that_hangs_aborts_or_exits_early_gives_no_answer():
-    assert run_python(["-c", "import time; time.sleep(600)"], 0.2).trouble == "no answer within 0.2 s"
+    assert (
+        run_python(["-c", "import time; time.sleep(600)"], 0.2).trouble == "no answer within 0.2 s"
+    )
     assert run_python(["-c", "import os; os.abort()"], 60).trouble == "killed by SIGABRT"
     assert run_python(["-c", "raise SystemExit(0)"], 60).answer is None

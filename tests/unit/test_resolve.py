@@ -11,7 +11,10 @@ from tests.support.planning import finding, locked, modelled
 
 NUMPY = Installed("numpy", "2.2.6")
 SGLANG = Installed(
-    "sglang", "0.5.12", ['transformers==5.6.0; extra == "srt-hip"', 'openai==2.6.1; extra == "srt-hip"'], "editable"
+    "sglang",
+    "0.5.12",
+    ['transformers==5.6.0; extra == "srt-hip"', 'openai==2.6.1; extra == "srt-hip"'],
+    "editable",
 )
 SERVING = (SGLANG, Installed("transformers", "5.6.0"), Installed("openai", "2.6.1"))
 
@@ -29,7 +32,10 @@ def test_base_holds_a_package_back_and_the_plan_says_so(plan, index):
     result = plan("a")
     assert locked(result) == {"a": "1.0"}
     row = finding(result, "held-back", "a")
-    assert (row.subject, row.reason) == ("a 1.0, not 2.0", "2.0 needs torch>=2.14, and the base has 2.10.0+rocm7.2")
+    assert (row.subject, row.reason) == (
+        "a 1.0, not 2.0",
+        "2.0 needs torch>=2.14, and the base has 2.10.0+rocm7.2",
+    )
     assert not index.downloads("torch")
 
 
@@ -37,7 +43,9 @@ def test_no_release_fits_and_the_suggested_line_forces_it(plan, index):
     index.wheel("top", "1.0", ["a"])
     index.wheel("a", "2.0", ["torch>=2.14"])
     message = refusal(plan, "top")
-    assert all(words in message for words in ("depend", "top", "torch>=2.14", 'override = ["torch"]'))
+    assert all(
+        words in message for words in ("depend", "top", "torch>=2.14", 'override = ["torch"]')
+    )
     forced = plan("top", recipe={"override": ["torch"]})
     assert locked(forced) == {"a": "2.0", "top": "1.0"}
     assert finding(forced, "overruled", "torch").reason == "a asks for it, and gets 2.10.0+rocm7.2"
@@ -71,7 +79,9 @@ def test_pin_that_the_base_does_not_meet_is_a_warning_with_both_versions(plan):
 
 def test_inherited_break_is_reported_once_and_left_alone(plan, index):
     base = modelled(
-        Installed("vllm", "0.23.0", ["xgrammar"]), Installed("xgrammar", "0.2", ["ffi>=2"]), Installed("ffi", "1")
+        Installed("vllm", "0.23.0", ["xgrammar"]),
+        Installed("xgrammar", "0.2", ["ffi>=2"]),
+        Installed("ffi", "1"),
     )
     index.wheel("ffi", "2")
     result = plan("xgrammar", base=base)
@@ -97,7 +107,10 @@ def test_cuda_only_name_is_dropped_when_direct_and_refused_when_not(plan, index)
         index.wheel(name, "1.0")
     result = plan("cupy-cuda12x", "nvidia-ml-py")
     assert locked(result) == {"nvidia-ml-py": "1.0"}
-    assert all(words in finding(result, "dropped", "cupy-cuda12x").reason for words in ("import cupy", "cupy-rocm-7-0"))
+    assert all(
+        words in finding(result, "dropped", "cupy-cuda12x").reason
+        for words in ("import cupy", "cupy-rocm-7-0")
+    )
     index.wheel("a", "1.0", ["b"])
     index.wheel("b", "1.0", ["cupy-cuda12x"])
     assert "app -> a 1.0 -> b 1.0 -> cupy-cuda12x" in refusal(plan, "a")
@@ -108,7 +121,10 @@ def test_pin_that_the_bases_python_rules_out_names_the_add_line(plan, index):
     index.wheel("networkx", "3.6.1", python=">=3.11")
     base = modelled(python="3.10.12")
     message = refusal(plan, "networkx==3.6.1", base=base)
-    assert all(words in message for words in ("networkx==3.6.1", "Python 3.10.12", 'add = ["networkx==3.4.2"]'))
+    assert all(
+        words in message
+        for words in ("networkx==3.6.1", "Python 3.10.12", 'add = ["networkx==3.4.2"]')
+    )
     mended = plan("networkx==3.6.1", base=base, recipe={"add": ["networkx==3.4.2"]})
     assert locked(mended) == {"networkx": "3.4.2"}
     assert 'dependencies = ["networkx==3.4.2"]' in mended.wants.pruned["pyproject.toml"].text
@@ -118,7 +134,9 @@ def test_arch_is_refused_only_on_evidence(plan):
     assert "built for gfx942, gfx950" in refusal(plan, arch="gfx90a")
     unreadable = modelled(Installed("torch", "2.10.0", rocm=True, targets=None))
     assert plan(base=unreadable, arch="gfx90a").arch == "gfx90a"
-    one_arch_engine = modelled(Installed("sglang-kernel", "0.4", kind="egg", rocm=True, targets=["gfx942"]))
+    one_arch_engine = modelled(
+        Installed("sglang-kernel", "0.4", kind="egg", rocm=True, targets=["gfx942"])
+    )
     assert "sglang-kernel is built for gfx942" in refusal(plan, base=one_arch_engine, arch="gfx950")
 
 
@@ -128,13 +146,16 @@ def test_lowering_numpy_shows_the_cause_and_what_it_breaks(plan, index):
     base = modelled(NUMPY, Installed("numba", "0.65", ["numpy>=2"]))
     result = plan("megatron", base=base)
     row = finding(result, "changed", "numpy")
-    assert (row.subject, row.reason) == ("numpy 2.2.6 -> 1.26.4", "megatron needs numpy<2; this breaks numba")
+    assert (row.subject, row.reason) == (
+        "numpy 2.2.6 -> 1.26.4",
+        "megatron needs numpy<2; this breaks numba",
+    )
     assert row.warning
     assert ("numba", "numpy") in result.lock.resolution.declared_breaks
     assert "numpy" in refusal(plan, "megatron", base=base, recipe={"keep": ["numpy"]})
-    assert locked(plan("megatron", base=base, recipe={"keep": ["numpy"], "no-deps": ["megatron"]})) == {
-        "megatron": "1.0"
-    }
+    assert locked(
+        plan("megatron", base=base, recipe={"keep": ["numpy"], "no-deps": ["megatron"]})
+    ) == {"megatron": "1.0"}
 
 
 def test_base_metadata_goes_before_the_indexes(plan, index):
@@ -158,8 +179,13 @@ def test_protected_requirements_hold_unless_the_project_pins_that_package(plan, 
     index.wheel("agents", "0.28", ["openai>=3"])
     result = plan("transformers==5.8.1", "agents", base=modelled(*SERVING))
     assert locked(result) == {"transformers": "5.8.1", "agents": "0.4"}
-    assert finding(result, "overruled", "transformers").reason == "sglang asks for it, and gets 5.8.1"
-    assert finding(result, "held-back", "agents").reason == "0.28 needs openai>=3, and sglang keeps it at 2.6.1"
+    assert (
+        finding(result, "overruled", "transformers").reason == "sglang asks for it, and gets 5.8.1"
+    )
+    assert (
+        finding(result, "held-back", "agents").reason
+        == "0.28 needs openai>=3, and sglang keeps it at 2.6.1"
+    )
 
 
 def test_loose_range_of_the_project_does_not_free_a_protected_pin(plan, index):
@@ -172,7 +198,11 @@ def test_loose_range_of_the_project_does_not_free_a_protected_pin(plan, index):
 def test_add_does_not_blind_the_resolver_to_third_parties(plan, index):
     index.wheel("numpy", "1.26.4")
     index.wheel("scipy", "1.15", ["numpy>=1.23"])
-    base = modelled(NUMPY, Installed("scipy", "1.18", ["numpy>=2"]), Installed("vllm", "0.23", ["numpy>=2", "scipy"]))
+    base = modelled(
+        NUMPY,
+        Installed("scipy", "1.18", ["numpy>=2"]),
+        Installed("vllm", "0.23", ["numpy>=2", "scipy"]),
+    )
     result = plan(base=base, recipe={"add": ["numpy<2"]})
     assert locked(result) == {"numpy": "1.26.4", "scipy": "1.15"}
     assert finding(result, "changed", "scipy").reason == "1.18 needs numpy>=2"
@@ -226,10 +256,15 @@ def test_sdist_that_builds_with_torch_never_fetches_it(plan, index):
     index.wheel("torch", "2.11.0")
     index.wheel("einops", "1.0")
     index.wheel("helper", "1.0", ["torch==2.11.0"])
-    index.sdist("conv", "1.0", ["einops", "torch"], build_requires=["torch==2.11.0", "helper"], dynamic=True)
+    index.sdist(
+        "conv", "1.0", ["einops", "torch"], build_requires=["torch==2.11.0", "helper"], dynamic=True
+    )
     result = plan(files=project_files("app", ["conv"], build_requires=["torch==2.11.0"]))
     assert locked(result) == {"conv": "1.0", "einops": "1.0"}
-    assert [package.name for package in result.lock.builds["conv"].packages] == ["helper", "tiny-backend"]
+    assert [package.name for package in result.lock.builds["conv"].packages] == [
+        "helper",
+        "tiny-backend",
+    ]
     assert [package.name for package in result.lock.builds["app"].packages] == ["tiny-backend"]
     assert not index.downloads("torch")
 

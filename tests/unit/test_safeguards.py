@@ -39,7 +39,9 @@ def test_release_without_a_hash_is_not_locked(plan, index, monkeypatch):
         status, kind, body = real_answer(path, authorization)
         if path.startswith("/simple/small"):
             page = json.loads(body)
-            page["files"][0]["hashes"] = {"md5": hashlib.md5(index.files[page["files"][0]["filename"]][1]).hexdigest()}
+            page["files"][0]["hashes"] = {
+                "md5": hashlib.md5(index.files[page["files"][0]["filename"]][1]).hexdigest()
+            }
             body = json.dumps(page).encode()
         return status, kind, body
 
@@ -96,12 +98,17 @@ def settings_files(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
-    return write_files(tmp_path, {"pip.conf": "[install]\nindex-url = https://pip.invalid/simple\n"})
+    return write_files(
+        tmp_path, {"pip.conf": "[install]\nindex-url = https://pip.invalid/simple\n"}
+    )
 
 
 def test_index_comes_from_a_variable_then_uvs_file_then_pips(settings_files, monkeypatch):
     assert HostSettings.discover().default_index == "https://pip.invalid/simple"
-    write_files(settings_files, {"uv.toml": '[[index]]\nurl = "https://uv.invalid/simple"\ndefault = true\n'})
+    write_files(
+        settings_files,
+        {"uv.toml": '[[index]]\nurl = "https://uv.invalid/simple"\ndefault = true\n'},
+    )
     assert HostSettings.discover().default_index == "https://uv.invalid/simple"
     monkeypatch.setenv("PIP_INDEX_URL", "https://variable.invalid/simple")
     assert HostSettings.discover().default_index == "https://variable.invalid/simple"

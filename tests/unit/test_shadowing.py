@@ -9,7 +9,13 @@ from rocmimg.probe.checks.imports import nothing_shadowed
 from rocmimg.probe.checks.model import Expected
 from tests.support.packages import metadata, write_files
 
-CHECKOUT = ["realcore/__init__.py", "examples/__init__.py", "tools/__init__.py", "setup.py", "pretrain.py"]
+CHECKOUT = [
+    "realcore/__init__.py",
+    "examples/__init__.py",
+    "tools/__init__.py",
+    "setup.py",
+    "pretrain.py",
+]
 
 
 @pytest.fixture
@@ -19,7 +25,8 @@ def judge(tmp_path, monkeypatch):
         origin = json.dumps({"url": checkout.as_uri(), "dir_info": {"editable": True}})
         info = {"METADATA": metadata("part", "1.0"), "RECORD": "", "direct_url.json": origin}
         write_files(
-            tmp_path / "site-packages/part-1.0.dist-info", info | ({"top_level.txt": top_level} if top_level else {})
+            tmp_path / "site-packages/part-1.0.dist-info",
+            info | ({"top_level.txt": top_level} if top_level else {}),
         )
         monkeypatch.syspath_prepend(tmp_path / "site-packages")
         monkeypatch.syspath_prepend(checkout)

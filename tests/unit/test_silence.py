@@ -43,8 +43,14 @@ def connections(server):
 @pytest.mark.parametrize("call", ["resolve", "check_out", "version_of"])
 def test_git_server_that_hangs(hanging, tmp_path, scheme, call):
     heard, url = Listener(), f"{scheme}://{address(hanging)}/repo"
-    arguments = {"resolve": ["main"], "check_out": ["1" * 40, False, tmp_path], "version_of": ["1" * 40]}
-    with pytest.raises(ServiceError, match=f"cannot fetch {url}: git was silent for 0.5 s") as caught:
+    arguments = {
+        "resolve": ["main"],
+        "check_out": ["1" * 40, False, tmp_path],
+        "version_of": ["1" * 40],
+    }
+    with pytest.raises(
+        ServiceError, match=f"cannot fetch {url}: git was silent for 0.5 s"
+    ) as caught:
         getattr(Remote(url, heard), call)(*arguments[call])
     assert "ROCMIMG_SILENCE_LIMIT" in caught.value.hint
     assert url in heard.steps[0]
@@ -80,14 +86,20 @@ def test_limit_must_be_seconds(cli, monkeypatch, value):
 
 def watch(code, **options):
     lines = []
-    done = process.watch([sys.executable, "-Suc", f"import os, sys, time\n{code}"], lines.append, **options)
+    done = process.watch(
+        [sys.executable, "-Suc", f"import os, sys, time\n{code}"], lines.append, **options
+    )
     return done, lines
 
 
 @pytest.mark.parametrize("as_terminal", [False, True])
 def test_bar_that_is_only_drawn_again_is_silence(as_terminal):
     with pytest.raises(SilenceError):
-        watch("while True: os.write(2, b'\\x1b[2K\\r5%\\r'); time.sleep(0.01)", silence=0.3, as_terminal=as_terminal)
+        watch(
+            "while True: os.write(2, b'\\x1b[2K\\r5%\\r'); time.sleep(0.01)",
+            silence=0.3,
+            as_terminal=as_terminal,
+        )
 
 
 def test_program_that_closes_its_output_and_hangs():
@@ -96,12 +108,17 @@ def test_program_that_closes_its_output_and_hangs():
 
 
 def test_progress_for_longer_than_the_limit_is_waited_for():
-    done, lines = watch("for n in range(25): os.write(2, b'%d%%\\r' % n); time.sleep(0.1)\nprint('result')", silence=2)
+    done, lines = watch(
+        "for n in range(25): os.write(2, b'%d%%\\r' % n); time.sleep(0.1)\nprint('result')",
+        silence=2,
+    )
     assert done.stdout == "result\n"
     assert lines == [f"{number}%" for number in range(25)]
 
 
 def test_terminal_and_last_unfinished_line():
-    done, lines = watch("print(sys.stdout.isatty(), end=''); sys.exit(3)", silence=60, as_terminal=True)
+    done, lines = watch(
+        "print(sys.stdout.isatty(), end=''); sys.exit(3)", silence=60, as_terminal=True
+    )
     assert done.status == 3
     assert lines == ["True"]

@@ -125,9 +125,13 @@ def test_damaged_cache_entries_are_made_again():
         entry.write_text(damage)
         assert storage.cached_json("test", key, lambda: "right") == "right"
     for damage in (lambda file: file.write_text("wrong"), Path.unlink):
-        damage(storage.cached_folder("test", key, lambda folder: write_files(folder, {"a": "right!"})) / "a")
+        damage(
+            storage.cached_folder("test", key, lambda folder: write_files(folder, {"a": "right!"}))
+            / "a"
+        )
         assert (
-            storage.cached_folder("test", key, lambda folder: write_files(folder, {"a": "right!"})) / "a"
+            storage.cached_folder("test", key, lambda folder: write_files(folder, {"a": "right!"}))
+            / "a"
         ).read_text() == "right!"
 
 
@@ -163,7 +167,12 @@ def test_format_1_opens_whole():
     inventory = Inventory.from_json(stored("inventory.json")).to_json()
     assert inventory == {key: stored("inventory.json")[key] for key in inventory}
     launch = Launch.from_labels(stored("labels.json"))
-    assert (launch.name, launch.arch, launch.run.shm_size, launch.smoke.gpus) == ("trl", "gfx942", "16g", 1)
+    assert (launch.name, launch.arch, launch.run.shm_size, launch.smoke.gpus) == (
+        "trl",
+        "gfx942",
+        "16g",
+        1,
+    )
     assert len(load_target(str(FORMATS / "1/rocmimg.toml")).for_arch("gfx942").components) == 2
 
 
@@ -184,5 +193,10 @@ def test_newer_formats_are_refused(tmp_path):
 
 def test_hash_of_a_locks_inputs_is_that_of_format_1():
     stubs = [Metadata("torch", "2.10.0+base", ["sympy"])]
-    problem = Problem(["a>=1"], stubs=stubs, leaves=["nixl", "b"], exclude_newer=datetime.date(2026, 7, 22))
-    assert inputs_digest(["target"], problem) == "721bf5df724ce8bad8779e47f0108e6c38cfcd834fd7282c70699794b0079b36"
+    problem = Problem(
+        ["a>=1"], stubs=stubs, leaves=["nixl", "b"], exclude_newer=datetime.date(2026, 7, 22)
+    )
+    assert (
+        inputs_digest(["target"], problem)
+        == "721bf5df724ce8bad8779e47f0108e6c38cfcd834fd7282c70699794b0079b36"
+    )

@@ -38,7 +38,10 @@ def content(path):
 
 
 def snapshot(folder):
-    return {path: (content(path), path.lstat().st_mode, path.lstat().st_mtime_ns) for path in entries(folder)}
+    return {
+        path: (content(path), path.lstat().st_mode, path.lstat().st_mtime_ns)
+        for path in entries(folder)
+    }
 
 
 class RandomUser:
@@ -47,7 +50,9 @@ class RandomUser:
     def __init__(self, home, seed):
         self.random = random.Random(seed)
         self.project = write_files(home / "project", {"a/a": "one", "a/b/a": "two", "b/c": "three"})
-        self.disk = write_files(home / "disk", {"a": "theirs", "b/a": "theirs too", "c/b/a": "and this"})
+        self.disk = write_files(
+            home / "disk", {"a": "theirs", "b/a": "theirs too", "c/b/a": "and this"}
+        )
 
     def cleared_path(self):
         """A path in the project with nothing there. Few names, so that one kind often takes another's place."""
@@ -70,7 +75,9 @@ class RandomUser:
 
     def make_link(self):
         path = self.cleared_path()
-        target = self.random.choice([self.disk / "absent", self.project, *entries(self.disk), *entries(self.project)])
+        target = self.random.choice(
+            [self.disk / "absent", self.project, *entries(self.disk), *entries(self.project)]
+        )
         path.symlink_to(self.random.choice([target, os.path.relpath(target, path.parent)]))
 
     def move_to_disk_and_link_back(self):
@@ -91,7 +98,11 @@ class RandomUser:
 
 
 def files_and_links(folder):
-    return {str(path.relative_to(folder)): content(path) for path in entries(folder) if content(path) != "folder"}
+    return {
+        str(path.relative_to(folder)): content(path)
+        for path in entries(folder)
+        if content(path) != "folder"
+    }
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -126,9 +137,14 @@ def test_link_planted_in_a_context_is_replaced(tmp_path, planted):
     link.parent.mkdir(parents=True)
     link.symlink_to(disk / "file" if planted.endswith("file") else disk)
     before = snapshot(disk)
-    synchronise(tmp_path / "context", {"Dockerfile": b"new", "project/data/file": b"new"}, ["project"])
+    synchronise(
+        tmp_path / "context", {"Dockerfile": b"new", "project/data/file": b"new"}, ["project"]
+    )
     assert snapshot(disk) == before
-    assert files_and_links(tmp_path / "context") == {"Dockerfile": b"new", "project/data/file": b"new"}
+    assert files_and_links(tmp_path / "context") == {
+        "Dockerfile": b"new",
+        "project/data/file": b"new",
+    }
 
 
 def test_hard_link_in_a_context_is_not_written_through(tmp_path):
@@ -142,15 +158,23 @@ def test_file_under_a_link_is_refused_before_anything_is_written(tmp_path):
     disk = write_files(tmp_path / "disk", {"file": "theirs"})
     (tmp_path / "link").symlink_to(disk)
     with pytest.raises(InputError, match="project/data would be both a file and a folder"):
-        synchronise(tmp_path / "context", {"project/data": tmp_path / "link", "project/data/file": b""}, ["project"])
+        synchronise(
+            tmp_path / "context",
+            {"project/data": tmp_path / "link", "project/data/file": b""},
+            ["project"],
+        )
     assert files_and_links(disk) == {"file": b"theirs"}
 
 
 def test_render_takes_only_a_folder_of_its_own(tmp_path):
-    ours = write_files(tmp_path / "ours", {"Dockerfile": MARKER, **{f"{name}/file": "" for name in FOLDERS}})
+    ours = write_files(
+        tmp_path / "ours", {"Dockerfile": MARKER, **{f"{name}/file": "" for name in FOLDERS}}
+    )
     for folder in (ours, tmp_path / "new", write_files(tmp_path / "empty", {})):
         require_safe_output(folder, [tmp_path])
-    with_our_dockerfile = write_files(tmp_path / "theirs", {"Dockerfile": MARKER, "state/notes": ""})
+    with_our_dockerfile = write_files(
+        tmp_path / "theirs", {"Dockerfile": MARKER, "state/notes": ""}
+    )
     for folder in (with_our_dockerfile, with_our_dockerfile / "state", ours / "Dockerfile"):
         with pytest.raises(InputError, match="rocmimg did not write it"):
             require_safe_output(folder, [])
@@ -185,7 +209,10 @@ def test_output_that_is_a_pipe_is_written_to(cli, tmp_path):
 
 @pytest.mark.parametrize("name", ["{home}/theirs", "../theirs", "steps/../../theirs", ".."])
 def test_no_name_leads_out_of_a_context_or_the_cache(tmp_path, name):
-    name, before = name.format(home=tmp_path), snapshot(write_files(tmp_path, {"theirs/notes": "keep"}))
+    name, before = (
+        name.format(home=tmp_path),
+        snapshot(write_files(tmp_path, {"theirs/notes": "keep"})),
+    )
     with pytest.raises(InputError, match="outside the build's context"):
         synchronise(tmp_path / "context", {name: b""}, ["steps"])
     with pytest.raises(InputError, match="cannot name an entry"):

@@ -51,7 +51,9 @@ def image_labels(planned: Planned, inputs: str) -> dict[str, str]:
     plan, recipe = planned.plan, planned.order.recipe
     assert recipe.source
     address = recipe.source.git or recipe.source.url
-    launch = recipe.model_dump(mode="json", include={"run", "smoke"}, exclude_defaults=True, by_alias=True)
+    launch = recipe.model_dump(
+        mode="json", include={"run", "smoke"}, exclude_defaults=True, by_alias=True
+    )
     return {
         labels.FORMAT: str(labels.FORMAT_VERSION),
         labels.NAME: recipe.name,
@@ -65,7 +67,9 @@ def image_labels(planned: Planned, inputs: str) -> dict[str, str]:
         "io.rocmimg.version": __version__,
         "org.opencontainers.image.title": recipe.name,
         # Empty rather than absent, or the base's own would show through.
-        "org.opencontainers.image.source": without_credentials(address) if address and ":" in address else "",
+        "org.opencontainers.image.source": without_credentials(address)
+        if address and ":" in address
+        else "",
         "org.opencontainers.image.revision": _revision_of(plan.source) or "",
         "org.opencontainers.image.base.name": str(Reference.parse(planned.base.name)),
         "org.opencontainers.image.base.digest": planned.base.digest or "",
@@ -76,7 +80,13 @@ def inputs_before_planning(locks: Locks, base: str, progress: Progress) -> str:
     """The hash of a repeatable order, on the base with this digest or id."""
     order = locks.order
     fetcher = Fetcher(order.settings, progress, locks.previous.sources if locks.previous else {})
-    return inputs_digest(order.recipe, order.arch, base, fetcher, locks.committed.dumps() if locks.committed else None)
+    return inputs_digest(
+        order.recipe,
+        order.arch,
+        base,
+        fetcher,
+        locks.committed.dumps() if locks.committed else None,
+    )
 
 
 def planned_inputs(planned: Planned, progress: Progress) -> str:
@@ -95,7 +105,9 @@ def _lock_to_hash(planned: Planned) -> Lock | None:
         return plan.lock
     payloads = [package.payload for package, _ in plan.wants.direct.values()]
     commits = [tree.revision for tree in payloads if isinstance(tree, Tree)]
-    follows_a_branch = any(pin in commits and not name.endswith(pin) for name, pin in plan.lock.sources.items())
+    follows_a_branch = any(
+        pin in commits and not name.endswith(pin) for name, pin in plan.lock.sources.items()
+    )
     return plan.lock if follows_a_branch else None
 
 
@@ -103,7 +115,9 @@ def inputs_digest(recipe: Recipe, arch: str, base: str, fetcher: Fetcher, lock: 
     """`base` is its digest. Paths count by their contents, so every checkout gives the same hash."""
     table = recipe.model_dump(mode="json", exclude=_NOT_OF_THE_IMAGE)
     assert recipe.source
-    for source, entry in zip((recipe.source, *recipe.components), (table["source"], *table["components"]), strict=True):
+    for source, entry in zip(
+        (recipe.source, *recipe.components), (table["source"], *table["components"]), strict=True
+    ):
         entry.update(dict.fromkeys(_ADDRESSES), content=_content(source, recipe, fetcher))
     for entry, key in ((table, "template"), *((patch, "file") for patch in table["patches"])):
         entry[key] = entry[key] and _file_digest(Path(entry[key]))

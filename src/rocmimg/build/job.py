@@ -57,7 +57,11 @@ class Job:
     """
 
     def __init__(
-        self, target: Target, arch: str, options: Options | None = None, progress: Progress | None = None
+        self,
+        target: Target,
+        arch: str,
+        options: Options | None = None,
+        progress: Progress | None = None,
     ) -> None:
         self.target = target
         self.options = options or Options()
@@ -102,7 +106,11 @@ class Job:
     def render_to(self, folder: Path) -> Rendered:
         """Write a context that the engine can build without rocmimg."""
         assert self.recipe.source
-        own_paths = [Path(entry.path) for entry in (self.recipe.source, *self.recipe.components) if entry.path]
+        own_paths = [
+            Path(entry.path)
+            for entry in (self.recipe.source, *self.recipe.components)
+            if entry.path
+        ]
         require_safe_output(folder, own_paths)
         order = self.order.leaving_out(folder)  # or each rendering would contain the last
         planned = self.resolve() if order is self.order else self._plan(order)
@@ -113,7 +121,9 @@ class Job:
         self._warn_if_local_base(planned, "Dockerfile")
         secret_files = order.settings.build_secrets(storage.cache_dir("secrets"))
         secrets = [f"id={name},src={path}" for name, path in secret_files.items()]
-        return Rendered(planned.plan, identity.tags(order, inputs), secrets, self._command_for(folder, secrets))
+        return Rendered(
+            planned.plan, identity.tags(order, inputs), secrets, self._command_for(folder, secrets)
+        )
 
     def build(self) -> Built:
         """Build the image without a tag, and tag it only when every check has had its say."""
@@ -124,14 +134,22 @@ class Job:
             self.progress.warn(note)
         tags = identity.tags(self.order, inputs)
         with pinned_for_build(planned.base, self.engine):
-            image, report = build_checked(Runner(self.engine, self.order, self.progress), planned.plan, files, tags)
+            image, report = build_checked(
+                Runner(self.engine, self.order, self.progress), planned.plan, files, tags
+            )
         return Built(self.recipe.name, self.arch, image, tags, report)
 
     def _plan(self, order: Order) -> Planned:
         return plan_order(order, self.locks, self.engine, self.said_once)
 
     def _command_for(self, folder: Path, secrets: Sequence[str]) -> list[str]:
-        command = [self.engine.name, "build", "-t", f"{self.recipe.name}:{self.arch}", PLATFORM_FLAG]
+        command = [
+            self.engine.name,
+            "build",
+            "-t",
+            f"{self.recipe.name}:{self.arch}",
+            PLATFORM_FLAG,
+        ]
         if self.options.network:
             command.append(f"--network={self.options.network}")
         command += [f"--secret={secret}" for secret in secrets]
@@ -141,7 +159,9 @@ class Job:
     def _warn_if_local_base(self, planned: Planned, what: str) -> None:
         if planned.base.is_only_here:
             name = planned.base.name
-            self.progress.warn(f"{name} was not pulled from a registry, so this {what} works only where that image is.")
+            self.progress.warn(
+                f"{name} was not pulled from a registry, so this {what} works only where that image is."
+            )
 
 
 def _context(planned: Planned, inputs: str) -> Files:

@@ -31,7 +31,9 @@ class Locks:
         if options.locked and options.upgrade:
             raise InputError("--locked and --upgrade contradict each other", "Leave one out.")
         if options.locked and not path.exists():
-            raise RefusedError(f"--locked was given, but there is no {path}", "Run `rocmimg lock` first.")
+            raise RefusedError(
+                f"--locked was given, but there is no {path}", "Run `rocmimg lock` first."
+            )
         if options.upgrade:
             return cls(order, None, None)
         if path.exists():
@@ -62,7 +64,9 @@ class Locks:
         """What the user should know about where the plan's versions came from."""
         if self.committed and self.committed != plan.lock:
             name = self.order.lock_path.name
-            return [f"{name} is out of date, and was followed as far as it fits. Run `rocmimg lock`."]
+            return [
+                f"{name} is out of date, and was followed as far as it fits. Run `rocmimg lock`."
+            ]
         if not self.committed and not plan.is_fresh and not self.order.is_dated:
             return ["The versions are those of the last run; --upgrade looks for newer ones."]
         return []

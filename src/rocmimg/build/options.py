@@ -42,7 +42,11 @@ class Options:
     def with_registry(self) -> Options:
         """With the registry validated, and taken from the user's settings if it is needed and was not given."""
         needed = self.skip_published or (self.push and not self.remote_tags)
-        return replace(self, registry=require_registry(self.registry)) if needed or self.registry else self
+        return (
+            replace(self, registry=require_registry(self.registry))
+            if needed or self.registry
+            else self
+        )
 
     def as_flags(self) -> list[str]:
         """For a build on another machine."""

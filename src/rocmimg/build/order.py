@@ -32,7 +32,10 @@ class Order:
     def from_options(cls, target: Target, arch: str, options: Options) -> Order:
         """Lay the options over the target's recipe. Raises InputError if the result is not valid."""
         arch = load_policy().arch(arch)
-        changes: dict[str, Any] = {"extras": list(options.extras), "skip-checks": list(options.skip_checks)}
+        changes: dict[str, Any] = {
+            "extras": list(options.extras),
+            "skip-checks": list(options.skip_checks),
+        }
         if options.base:
             changes["base"] = options.base
         if options.source:
@@ -59,7 +62,13 @@ class Order:
     @property
     def key(self) -> str:
         """Names this order's entries in the cache: the last run's lock, the context and the log."""
-        distinguishing = (self.target.label, self.recipe.name, self.arch, self.base_name, self.settings.indexes)
+        distinguishing = (
+            self.target.label,
+            self.recipe.name,
+            self.arch,
+            self.base_name,
+            self.settings.indexes,
+        )
         return storage.digest(*distinguishing, self.is_dated)[:16]
 
     def leaving_out(self, folder: Path) -> Order:
@@ -69,4 +78,6 @@ class Order:
         if source is None or not folder.resolve().is_relative_to(source):
             return self
         pattern = f"/{folder.resolve().relative_to(source)}/"
-        return replace(self, recipe=self.recipe.model_copy(update={"exclude": [*self.recipe.exclude, pattern]}))
+        return replace(
+            self, recipe=self.recipe.model_copy(update={"exclude": [*self.recipe.exclude, pattern]})
+        )

@@ -41,10 +41,15 @@ def plan_order(order: Order, locks: Locks, engine: Engine, progress: Progress) -
     if order.recipe.torch and "torch" not in facts.inventory.distributions:
         torch = plan_torch(order.recipe, inputs.new_resolver())
         files = render_torch_base(base, torch, Uv(order.settings, facts.inventory))
-        with pinned_for_build(base, engine), Runner(engine, order, progress).context(files, "torch") as build:
+        with (
+            pinned_for_build(base, engine),
+            Runner(engine, order, progress).context(files, "torch") as build,
+        ):
             with_torch = engine.require(build({}))
         environment = ImageEnvironment(engine, with_torch, f"{order.base_name} with torch")
-        inputs = replace(inputs, base=BaseFacts(locked_base, take_inventory(environment, progress), torch))
+        inputs = replace(
+            inputs, base=BaseFacts(locked_base, take_inventory(environment, progress), torch)
+        )
     plan = make_plan(inputs, environment, progress)
     locks.remember(plan.lock)
     return Planned(order, locks, base, plan)

@@ -25,7 +25,9 @@ LINES_KEPT = 5000
 # BuildKit starts each line with its step's number and a time.
 _PREFIX = re.compile(r"(#\d+) (?:\d+\.\d+ ?)?")
 _CHECK = re.compile(r"check ([\w-]+) \[([\w-]+)\] (.*)")
-_NETWORK = re.compile(r"Failed to fetch|error sending request|Temporary failure resolving|Request failed after")
+_NETWORK = re.compile(
+    r"Failed to fetch|error sending request|Temporary failure resolving|Request failed after"
+)
 _NO_NETWORK = re.compile(r"network bridge not found|netavark|slirp4netns|pasta failed")
 
 
@@ -47,7 +49,9 @@ class Runner:
     progress: Progress
 
     @contextlib.contextmanager
-    def context(self, files: Files, purpose: str = "image") -> Iterator[Callable[[Mapping[str, str]], str]]:
+    def context(
+        self, files: Files, purpose: str = "image"
+    ) -> Iterator[Callable[[Mapping[str, str]], str]]:
         """Gives a function that builds with extra labels. The folder is kept, so the engine is sent only changes."""
         options, key = self.order.options, _name_in_cache(self.order)
         folder = storage.cache_dir("contexts") / f"{key}-{purpose}"
@@ -60,7 +64,9 @@ class Runner:
                 last = ""
             else:
                 storage.write_text(record, last)
-            secrets = self.order.settings.build_secrets(private, usable_cpus())  # a daemon cannot see our CPU quota
+            secrets = self.order.settings.build_secrets(
+                private, usable_cpus()
+            )  # a daemon cannot see our CPU quota
             flags = self.engine.prepare_context([folder / name for name in FOLDERS], self.progress)
             started = False
 
@@ -108,13 +114,20 @@ class Runner:
 
     def _diagnosis(self, lines: list[str]) -> RocmimgError:
         where = f"The full log is {log_path(self.order)}."
-        parsed = [(match[1], line[match.end() :]) if (match := _PREFIX.match(line)) else ("", line) for line in lines]
+        parsed = [
+            (match[1], line[match.end() :]) if (match := _PREFIX.match(line)) else ("", line)
+            for line in lines
+        ]
         if any("no space left on device" in line.lower() for line in lines):
             return ServiceError(
                 "the engine's disk is full",
                 f"Free some space (`{self.engine.name} system prune`), and build again. {where}",
             )
-        checks = {match[1]: CheckResult(*match.groups()) for _, text in parsed if (match := _CHECK.match(text))}
+        checks = {
+            match[1]: CheckResult(*match.groups())
+            for _, text in parsed
+            if (match := _CHECK.match(text))
+        }
         report = Report(list(checks.values()))
         if report.failed:
             return CheckFailedError(report, f"No image was tagged. {where}")
@@ -131,17 +144,28 @@ class Runner:
                 self.engine.connect()
             except ServiceError as error:
                 return ServiceError(
-                    f"the engine stopped during the build ({error})", f"Start it and build again. {where}"
+                    f"the engine stopped during the build ({error})",
+                    f"Start it and build again. {where}",
                 )
             cause, output = f"{self.engine.name} build failed", [text for _, text in parsed]
-        start = max((index + 1 for index, text in enumerate(output) if marks and text.startswith(STEP_MARK)), default=0)
+        start = max(
+            (
+                index + 1
+                for index, text in enumerate(output)
+                if marks and text.startswith(STEP_MARK)
+            ),
+            default=0,
+        )
         excerpt = "\n".join(f"  | {text}" for text in output[start:][-LINES_SHOWN:] if text.strip())
         if _NETWORK.search(excerpt) or _NO_NETWORK.search(excerpt):
             return ServiceError(
-                f"{cause}\n{excerpt}", f"Check the network and SSL_CERT_FILE, or try --network host. {where}"
+                f"{cause}\n{excerpt}",
+                f"Check the network and SSL_CERT_FILE, or try --network host. {where}",
             )
         if not marks and re.search(
             r"no builder|failed to (resolve source|do request)|error reading from server", excerpt
         ):
-            return ServiceError(f"{cause}\n{excerpt}", f"Check the builder and its access to the registry. {where}")
+            return ServiceError(
+                f"{cause}\n{excerpt}", f"Check the builder and its access to the registry. {where}"
+            )
         return BuildError(f"{cause}\n{excerpt}".rstrip(), where)

@@ -34,18 +34,30 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function
 FILE = click.Path(dir_okay=False, path_type=Path)
 target = click.argument("target", shell_complete=_complete_target)
 targets = click.argument("targets", nargs=-1, metavar="TARGET...", shell_complete=_complete_target)
-arch = click.option("--arch", required=True, metavar="ARCH", help="gfx942, or a product such as MI300X.")
+arch = click.option(
+    "--arch", required=True, metavar="ARCH", help="gfx942, or a product such as MI300X."
+)
 archs = click.option(
-    "--arch", "archs", multiple=True, metavar="ARCH", help="gfx942, or a product such as MI300X. Repeatable."
+    "--arch",
+    "archs",
+    multiple=True,
+    metavar="ARCH",
+    help="gfx942, or a product such as MI300X. Repeatable.",
 )
 host_arch = click.option(
     "--arch", metavar="ARCH", help="gfx942, or a product. By default, that of this machine's GPUs."
 )
 everything = click.option("--all", "everything", is_flag=True, help="Every built-in stack.")
-registry = click.option("--registry", metavar="HOST/PREFIX", help="By default, ROCMIMG_REGISTRY or the config file's.")
-no_moving_tag = click.option("--no-moving-tag", is_flag=True, help="Publish only the immutable tag.")
+registry = click.option(
+    "--registry", metavar="HOST/PREFIX", help="By default, ROCMIMG_REGISTRY or the config file's."
+)
+no_moving_tag = click.option(
+    "--no-moving-tag", is_flag=True, help="Publish only the immutable tag."
+)
 push = together(
-    click.option("--push", is_flag=True, help="Publish what is built. What is already published is skipped."),
+    click.option(
+        "--push", is_flag=True, help="Publish what is built. What is already published is skipped."
+    ),
     no_moving_tag,
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -56,8 +68,12 @@ engine = click.option(
     help="By default, the first that answers.",
 )
 base = click.option("--base", metavar="IMAGE", help="Use this base image.")
-python = click.option("--python", metavar="PATH", help="The environment's interpreter. By default, the one on PATH.")
-keep = click.option("--keep", multiple=True, metavar="NAME", help="Protect this package too. Repeatable.")
+python = click.option(
+    "--python", metavar="PATH", help="The environment's interpreter. By default, the one on PATH."
+)
+keep = click.option(
+    "--keep", multiple=True, metavar="NAME", help="Protect this package too. Repeatable."
+)
 skip_checks = click.option(
     "--skip-check",
     "skip_checks",
@@ -66,29 +82,57 @@ skip_checks = click.option(
     metavar="ID",
     help="Report this check as not checked. Repeatable.",
 )
-verbose = click.option("-v", "--verbose", is_flag=True, help="Show the engine's output, and every row of a table.")
+verbose = click.option(
+    "-v", "--verbose", is_flag=True, help="Show the engine's output, and every row of a table."
+)
 report_files = together(
     click.option("--junit", type=FILE, help="Also write the report as JUnit XML."),
-    click.option("--summary", type=FILE, help="Also append the report as Markdown, as to $GITHUB_STEP_SUMMARY."),
+    click.option(
+        "--summary",
+        type=FILE,
+        help="Also append the report as Markdown, as to $GITHUB_STEP_SUMMARY.",
+    ),
 )
 planning = together(
     base,
-    click.option("--source", metavar="DIR|ARCHIVE|URL@REF", help="Use this source; pypi:NAME==VERSION is a release."),
-    click.option("--extra", "extras", multiple=True, metavar="NAME", help="Install this extra too. Repeatable."),
+    click.option(
+        "--source",
+        metavar="DIR|ARCHIVE|URL@REF",
+        help="Use this source; pypi:NAME==VERSION is a release.",
+    ),
+    click.option(
+        "--extra",
+        "extras",
+        multiple=True,
+        metavar="NAME",
+        help="Install this extra too. Repeatable.",
+    ),
     engine,
     click.option("--network", metavar="MODE", help="The network for build steps, such as host."),
-    click.option("--lock", type=FILE, help="The lock. By default, NAME-ARCH.lock beside the recipe."),
+    click.option(
+        "--lock", type=FILE, help="The lock. By default, NAME-ARCH.lock beside the recipe."
+    ),
     click.option("--locked", is_flag=True, help="Refuse to go on unless the lock is up to date."),
-    click.option("--upgrade", is_flag=True, help="Forget earlier versions and commits, and take the newest."),
-    click.option("--no-exclude-newer", is_flag=True, help="Ignore the recipe's exclude-newer date."),
+    click.option(
+        "--upgrade", is_flag=True, help="Forget earlier versions and commits, and take the newest."
+    ),
+    click.option(
+        "--no-exclude-newer", is_flag=True, help="Ignore the recipe's exclude-newer date."
+    ),
 )
 checking = together(
     click.option(
-        "--arch", metavar="ARCH", help="gfx942, or a product such as MI300X. By default, what it was built for."
+        "--arch",
+        metavar="ARCH",
+        help="gfx942, or a product such as MI300X. By default, what it was built for.",
     ),
     click.option("--gpu", is_flag=True, help="Also run the checks that need a GPU."),
     click.option(
-        "--import", "imports", multiple=True, metavar="MODULE[:SYMBOL]", help="This must import too. Repeatable."
+        "--import",
+        "imports",
+        multiple=True,
+        metavar="MODULE[:SYMBOL]",
+        help="This must import too. Repeatable.",
     ),
     skip_checks,
     report_files,

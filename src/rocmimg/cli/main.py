@@ -98,6 +98,8 @@ def main(arguments: list[str] | None = None) -> int:
 
         reportable = as_reportable(error)
         terminal.show_error(reportable)
-        if "--json" in own and not terminal.json_documents:  # a second document would make the output invalid
+        if (
+            "--json" in own and not terminal.json_documents
+        ):  # a second document would make the output invalid
             terminal.show_json({"error": reportable.to_json()})
         return reportable.exit_code

@@ -25,7 +25,9 @@ def open_job(target: str, arch: str, options: dict[str, Any]) -> Iterator[Job]:
         yield Job(load_target(target), arch, Options(**options), progress)
 
 
-def conclude(title: str, report: Report, as_json: bool, junit: Path | None, summary: Path | None) -> int:
+def conclude(
+    title: str, report: Report, as_json: bool, junit: Path | None, summary: Path | None
+) -> int:
     """Print a check report, write it where the flags ask, and return the exit code."""
     from rocmimg.cli.tables import show_report
     from rocmimg.image.report_formats import write_report_files

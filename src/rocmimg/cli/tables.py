@@ -22,9 +22,15 @@ def show_findings(rows: list[Finding], verbose: bool) -> None:
         chosen = [row for row in rows if row.action == action]
         # These are many and unsurprising, so they share a row.
         plain = [
-            row for row in chosen if not verbose and row.reason.startswith(("resolved to", "the base has", "for "))
+            row
+            for row in chosen
+            if not verbose and row.reason.startswith(("resolved to", "the base has", "for "))
         ]
-        table += [(action, row.subject, "WARNING: " * row.warning + row.reason) for row in chosen if row not in plain]
+        table += [
+            (action, row.subject, "WARNING: " * row.warning + row.reason)
+            for row in chosen
+            if row not in plain
+        ]
         if plain and action == findings.KEPT:
             table.append(
                 (
@@ -34,7 +40,13 @@ def show_findings(rows: list[Finding], verbose: bool) -> None:
                 )
             )
         elif plain:
-            table.append((action, f"{len(plain)} packages", "needed, and not in the base; --verbose lists them"))
+            table.append(
+                (
+                    action,
+                    f"{len(plain)} packages",
+                    "needed, and not in the base; --verbose lists them",
+                )
+            )
     show_table(("action", "what", "why"), table, _PLAN_COLOURS)
 
 
@@ -57,7 +69,13 @@ def show_outcomes(outcomes: Sequence[Outcome]) -> None:
             say(f"{outcome.status.capitalize()}: {' '.join(outcome.tags)}")
         return
     rows = [
-        (o.name, o.arch, o.status, f"{o.seconds:.0f} s", str(o.error).splitlines()[0] if o.error else " ".join(o.tags))
+        (
+            o.name,
+            o.arch,
+            o.status,
+            f"{o.seconds:.0f} s",
+            str(o.error).splitlines()[0] if o.error else " ".join(o.tags),
+        )
         for o in outcomes
     ]
     show_table(("image", "arch", "result", "time", "detail"), rows, STATUS_COLOURS)

@@ -68,17 +68,27 @@ def show_yaml(value: Any) -> None:
     click.echo(as_yaml(value), nl=False)
 
 
-def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], colours: Mapping[str, str] | None = None) -> None:
+def show_table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], colours: Mapping[str, str] | None = None
+) -> None:
     """The last column wraps on a terminal. Elsewhere a row stays one line, for grep."""
-    table = [[printable(" ".join(cell.split())) for cell in row] for row in ([name.upper() for name in header], *rows)]
+    table = [
+        [printable(" ".join(cell.split())) for cell in row]
+        for row in ([name.upper() for name in header], *rows)
+    ]
     widths = [min(max(len(row[column]) for row in table), 48) for column in range(len(header) - 1)]
     indent = sum(widths) + 2 * len(widths)
     room = shutil.get_terminal_size().columns - indent if sys.stdout.isatty() else 0
     for *cells, last in table:
         start = [
-            _styled(cell.ljust(width), (colours or {}).get(cell)) for cell, width in zip(cells, widths, strict=True)
+            _styled(cell.ljust(width), (colours or {}).get(cell))
+            for cell, width in zip(cells, widths, strict=True)
         ]
-        lines = textwrap.wrap(last, room, break_on_hyphens=False, break_long_words=False) if room >= 30 else [last]
+        lines = (
+            textwrap.wrap(last, room, break_on_hyphens=False, break_long_words=False)
+            if room >= 30
+            else [last]
+        )
         click.echo("  ".join([*start, f"\n{' ' * indent}".join(lines)]).rstrip())
 
 
@@ -102,7 +112,10 @@ class TerminalProgress(Progress):
             self._status.stop()
 
     def step(self, text: str) -> None:
-        click.echo(f"[{time.monotonic() - self.start:5.1f}s] {self.prefix}{printable(text)}", file=sys.stderr)
+        click.echo(
+            f"[{time.monotonic() - self.start:5.1f}s] {self.prefix}{printable(text)}",
+            file=sys.stderr,
+        )
 
     def output(self, line: str) -> None:
         if self.verbose:

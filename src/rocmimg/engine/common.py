@@ -33,7 +33,9 @@ _AMOUNT_SO_FAR = re.compile(rf"\s+({_BAR}|[\d.]+ ?[kKMGT]?i?[Bb]\b|\d+ ?s$).*")
 _ABSENT = ("no such image", "no such object", "image not known")
 # Both engines may give their runtime's failure the status of a command that cannot be run.
 _RUNTIME_FAILED = re.compile(r"OCI permission denied|failed to start shim")
-_NO_SUCH_PATH = re.compile(r"(?i)could not find the file|could not be found on container|no such container:path")
+_NO_SUCH_PATH = re.compile(
+    r"(?i)could not find the file|could not be found on container|no such container:path"
+)
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,8 @@ class Engine(abc.ABC):
 
     def _trouble(self, what: str, output: str) -> ServiceError:
         return ServiceError(
-            f"{what}:\n{output}", f"Check that {self.name} is running and has disk space, then try again."
+            f"{what}:\n{output}",
+            f"Check that {self.name} is running and has disk space, then try again.",
         )
 
     def inspect(self, name: str) -> Image | None:
@@ -103,7 +106,10 @@ class Engine(abc.ABC):
     def require(self, name: str) -> Image:
         if image := self.inspect(name):
             return image
-        raise InputError(f"{self.name} has no image {name}", "Build or pull it first, or choose the other --engine.")
+        raise InputError(
+            f"{self.name} has no image {name}",
+            "Build or pull it first, or choose the other --engine.",
+        )
 
     def transfer(self, direction: str, reference: Reference, progress: Progress) -> None:
         """`direction` is "pull" or "push"."""
@@ -121,13 +127,17 @@ class Engine(abc.ABC):
         if direction == "pull":
             command.insert(2, PLATFORM_FLAG)
         try:
-            done = process.watch(command, note, silence=silence_limit() * TRANSFER_PATIENCE, as_terminal=True)
+            done = process.watch(
+                command, note, silence=silence_limit() * TRANSFER_PATIENCE, as_terminal=True
+            )
         except SilenceError as error:
             raise ServiceError(f"cannot {direction} {reference}: {error}", error.hint) from error
         if done.status:
             without_bars = [line for line in done.stderr.splitlines() if not re.search(_BAR, line)]
             output = "\n".join(without_bars[-5:])
-            raise ServiceError(f"cannot {direction} {reference}:\n{output}", self._transfer_hint(output, reference))
+            raise ServiceError(
+                f"cannot {direction} {reference}:\n{output}", self._transfer_hint(output, reference)
+            )
 
     def _transfer_hint(self, output: str, reference: Reference) -> str:
         login = f"`{self.name} login {reference.registry}`"
@@ -144,7 +154,10 @@ class Engine(abc.ABC):
 
     def layer_sizes(self, image: str) -> list[int]:
         """Uncompressed."""
-        return [int(size) for size in self.call("history", "--human=false", "--format={{.Size}}", image).split()]
+        return [
+            int(size)
+            for size in self.call("history", "--human=false", "--format={{.Size}}", image).split()
+        ]
 
     def tag(self, image: str, name: str) -> None:
         self.call("tag", image, name)
@@ -162,9 +175,23 @@ class Engine(abc.ABC):
     ) -> process.Completed:
         """Run a command in a container with no network, whatever the image's entrypoint, and remove the container."""
         name = _container_name()
-        start = [self.program, "run", "--rm", f"--name={name}", "--pull=never", "--network=none", "--log-driver=none"]
+        start = [
+            self.program,
+            "run",
+            "--rm",
+            f"--name={name}",
+            "--pull=never",
+            "--network=none",
+            "--log-driver=none",
+        ]
         start.append(PLATFORM_FLAG)
-        start += [*["--interactive"] * bool(stdin), *options, f"--entrypoint={command[0]}", image, *command[1:]]
+        start += [
+            *["--interactive"] * bool(stdin),
+            *options,
+            f"--entrypoint={command[0]}",
+            image,
+            *command[1:],
+        ]
         try:
             done = process.run(start, stdin=stdin, stdout=stdout)
         except BaseException:
@@ -181,7 +208,13 @@ class Engine(abc.ABC):
         """The name of a container that is never started, to copy files into or out of."""
         name = _container_name()
         try:
-            options = [f"--name={name}", PLATFORM_FLAG, "--pull=never", "--network=none", "--entrypoint=true"]
+            options = [
+                f"--name={name}",
+                PLATFORM_FLAG,
+                "--pull=never",
+                "--network=none",
+                "--entrypoint=true",
+            ]
             self.call("create", *options, image)
             yield name
         finally:
@@ -194,10 +227,16 @@ class Engine(abc.ABC):
             if done.status and _NO_SUCH_PATH.search(done.stderr):
                 return {}
             if done.status:
-                raise self._trouble(f"{self.name} cannot read {folder} of the image", done.last_words())
+                raise self._trouble(
+                    f"{self.name} cannot read {folder} of the image", done.last_words()
+                )
             archive.seek(0)
             with tarfile.open(fileobj=archive) as tar:
-                files = {Path(member.name).name: tar.extractfile(member) for member in tar if member.isfile()}
+                files = {
+                    Path(member.name).name: tar.extractfile(member)
+                    for member in tar
+                    if member.isfile()
+                }
                 return {name: file.read() for name, file in files.items() if file}
 
     def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> str:

@@ -25,13 +25,21 @@ from rocmimg.system.textfiles import read_toml
 NEEDS_BUILDX = 23
 CONTAINERD_SOCKET = Path("/run/containerd/containerd.sock")
 CONTAINERD_SETTINGS = Path("/etc/containerd/config.toml")
-_SYSTEM_PLUGINS = ("/usr/local/lib/docker", "/usr/local/libexec/docker", "/usr/lib/docker", "/usr/libexec/docker")
+_SYSTEM_PLUGINS = (
+    "/usr/local/lib/docker",
+    "/usr/local/libexec/docker",
+    "/usr/lib/docker",
+    "/usr/libexec/docker",
+)
 
 
 def _has_buildx_plugin() -> bool:
     """Looks in the usual places, since asking the client costs a third of a cached build."""
     own = os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker"
-    return any(os.access(f"{folder}/cli-plugins/docker-buildx", os.X_OK) for folder in (own, *_SYSTEM_PLUGINS))
+    return any(
+        os.access(f"{folder}/cli-plugins/docker-buildx", os.X_OK)
+        for folder in (own, *_SYSTEM_PLUGINS)
+    )
 
 
 class Docker(Engine):
@@ -54,17 +62,27 @@ class Docker(Engine):
         """The command that builds with BuildKit. Debian's older client may stand behind a newer one that cannot."""
         if _has_buildx_plugin() or process.run([self.program, "buildx", "version"]).status == 0:
             return [self.program, "buildx", "build", "--load", "--provenance=false"]
-        for program in filter(None, (shutil.which("docker", path=folder) for folder in os.get_exec_path())):
+        for program in filter(
+            None, (shutil.which("docker", path=folder) for folder in os.get_exec_path())
+        ):
             major = re.match(r"Docker version (\d+)", process.run([program, "--version"]).stdout)
             if major and int(major[1]) < NEEDS_BUILDX:
                 return [program, "build"]
-        hint = "Install the docker-buildx (or docker-buildx-plugin) package, or use --engine podman."
+        hint = (
+            "Install the docker-buildx (or docker-buildx-plugin) package, or use --engine podman."
+        )
         raise ServiceError("this Docker client cannot use BuildKit", hint)
 
     def build_command(self, request: BuildRequest) -> list[str]:
         if (request.builder or request.cache_to) and "buildx" not in self.buildkit:
-            raise ServiceError("--builder and --cache-to need docker buildx", "Install the docker-buildx package.")
-        return [*self.buildkit, "--progress=plain", *[f"--builder={request.builder}"] * bool(request.builder)]
+            raise ServiceError(
+                "--builder and --cache-to need docker buildx", "Install the docker-buildx package."
+            )
+        return [
+            *self.buildkit,
+            "--progress=plain",
+            *[f"--builder={request.builder}"] * bool(request.builder),
+        ]
 
     def came_from_registry(self, image: Image, name: Reference, progress: Progress) -> bool | None:
         if not any(entry.endswith(image.id) for entry in image.digests):
@@ -81,7 +99,14 @@ class Docker(Engine):
         progress.step(f"Asking docker whether {name.name} came from its registry")
         with storage.scratch() as folder:
             (folder / "Dockerfile").write_text(f"FROM {name}\n")
-            command = [self.program, "buildx", "build", PLATFORM_FLAG, "--progress=plain", "--output=type=cacheonly"]
+            command = [
+                self.program,
+                "buildx",
+                "build",
+                PLATFORM_FLAG,
+                "--progress=plain",
+                "--output=type=cacheonly",
+            ]
             command.append(str(folder))
             try:
                 return process.watch(command, progress.output, silence=silence_limit()).status == 0
@@ -100,23 +125,35 @@ class Docker(Engine):
         Before 0.36, buildx reports the former whatever the store.
         """
         reported, metadata = super()._built_image(folder), folder / "metadata.json"
-        manifest = json.loads(metadata.read_bytes()).get("containerimage.digest", "") if metadata.exists() else ""
+        manifest = (
+            json.loads(metadata.read_bytes()).get("containerimage.digest", "")
+            if metadata.exists()
+            else ""
+        )
         for candidate in filter(None, (manifest.removeprefix("sha256:"), reported)):
             if image := self.inspect(candidate):
                 return image.id
         hint = "Check that the builder loads its results into this Docker: `docker buildx ls`."
-        raise ServiceError(f"the build made the image {reported[:12]}, but docker does not have it", hint)
+        raise ServiceError(
+            f"the build made the image {reported[:12]}, but docker does not have it", hint
+        )
 
     def read_facts(self) -> EngineFacts:
         info = json.loads(self.call("info", "--format={{json .}}"))
-        endpoint = os.environ.get("DOCKER_HOST") or self.call("context", "inspect", "-f", "{{.Endpoints.docker.Host}}")
+        endpoint = os.environ.get("DOCKER_HOST") or self.call(
+            "context", "inspect", "-f", "{{.Endpoints.docker.Host}}"
+        )
         return facts_from(info, endpoint)
 
 
 def facts_from(info: Mapping[str, Any], endpoint: str) -> EngineFacts:
     """Read the answer of `docker info`, from the daemon at `endpoint`."""
-    security = {option.split(",")[0].removeprefix("name=") for option in info.get("SecurityOptions") or ()}
-    uses_containerd = any("containerd.snapshotter" in value for _, value in info.get("DriverStatus") or ())
+    security = {
+        option.split(",")[0].removeprefix("name=") for option in info.get("SecurityOptions") or ()
+    }
+    uses_containerd = any(
+        "containerd.snapshotter" in value for _, value in info.get("DriverStatus") or ()
+    )
     folder = Path(info["DockerRootDir"])
     if uses_containerd and "rootless" not in security and _uses_system_containerd(info):
         folder = _system_containerd_root()

@@ -33,12 +33,16 @@ class Podman(Engine):
             raise ServiceError("podman: not installed")
         done = process.run([program, "version", "--format", "{{.Client.Version}}"])
         if done.status:
-            raise ServiceError(f"podman: {done.last_words(1)}", "Repair Podman's set-up, then try again.")
+            raise ServiceError(
+                f"podman: {done.last_words(1)}", "Repair Podman's set-up, then try again."
+            )
         return cls(program, done.stdout.strip())
 
     def build_command(self, request: BuildRequest) -> list[str]:
         if request.builder:
-            raise InputError("Podman has no builders", "Leave out --builder, or use --engine docker.")
+            raise InputError(
+                "Podman has no builders", "Leave out --builder, or use --engine docker."
+            )
         # Docker's format, because OCI's drops a base's SHELL and HEALTHCHECK.
         return [self.program, "build", "--layers", "--force-rm", "--pull=never", "--format=docker"]
 
@@ -58,7 +62,11 @@ class Podman(Engine):
                 # only safe while no other one runs.
                 if status and storage.is_sole_holder(lock):
                     new = self._working_containers() - before
-                    if lost := [name for name in new if name[:11] in layers or name.startswith("rocmimg-base-")]:
+                    if lost := [
+                        name
+                        for name in new
+                        if name[:11] in layers or name.startswith("rocmimg-base-")
+                    ]:
                         process.run([self.program, "rm", "--force", *lost])
         return status
 
@@ -126,7 +134,9 @@ def _step_processes(build: int) -> Iterator[int]:
     parents, contained = {}, set()
     for status in Path("/proc").glob("[0-9]*/status"):
         with contextlib.suppress(OSError):  # it has just ended
-            fields = dict(line.split(":", 1) for line in status.read_text(errors="replace").splitlines())
+            fields = dict(
+                line.split(":", 1) for line in status.read_text(errors="replace").splitlines()
+            )
             parents[pid := int(status.parent.name)] = int(fields["PPid"])
             if len(fields.get("NSpid", "").split()) > 1:
                 contained.add(pid)

@@ -52,6 +52,9 @@ class Base:
         """Its entry in a lock. A `previous` entry for the same image is kept, so that lock does not go stale."""
         if self.digest:
             return LockedBase(image=self.name, digest=self.digest)
-        if previous and (previous.id == self.image.id or (previous.content and previous.content == self.image.content)):
+        if previous and (
+            previous.id == self.image.id
+            or (previous.content and previous.content == self.image.content)
+        ):
             return previous.model_copy(update={"image": self.name})
         return LockedBase(image=self.name, id=self.image.id, content=self.image.content)

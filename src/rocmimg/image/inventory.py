@@ -52,7 +52,9 @@ class Inventory:
     def from_json(cls, data: Mapping[str, Any], fingerprints: Path | None = None) -> Inventory:
         refuse_newer(data.get("format"), FORMAT, "the inventory")
         fields = {name: data[name] for name in cls.__dataclass_fields__ if name != "fingerprints"}
-        fields["distributions"] = {entry["name"]: Installed(**entry) for entry in data["distributions"]}
+        fields["distributions"] = {
+            entry["name"]: Installed(**entry) for entry in data["distributions"]
+        }
         return cls(**fields, fingerprints=fingerprints)
 
     def to_json(self) -> dict[str, Any]:
@@ -70,7 +72,10 @@ class Inventory:
 
     def without(self, names: Collection[str]) -> Inventory:
         return replace(
-            self, distributions={name: dist for name, dist in self.distributions.items() if name not in names}
+            self,
+            distributions={
+                name: dist for name, dist in self.distributions.items() if name not in names
+            },
         )
 
     def protected(self, keep: Iterable[str] = ()) -> dict[str, str]:
@@ -85,9 +90,17 @@ class Inventory:
     @cached_property
     def breaks(self) -> list[Break]:
         """Requirements that are already unmet."""
-        packages = {name: (dist.version, dist.requires) for name, dist in self.distributions.items()}
+        packages = {
+            name: (dist.version, dist.requires) for name, dist in self.distributions.items()
+        }
         policy = load_policy()
-        return find_breaks(packages, self.markers, self.protected(), policy.triton_names, policy.protected["extras"])
+        return find_breaks(
+            packages,
+            self.markers,
+            self.protected(),
+            policy.triton_names,
+            policy.protected["extras"],
+        )
 
     def require_rocm(self, label: str) -> None:
         torch = self.distributions.get("torch")
@@ -95,7 +108,9 @@ class Inventory:
             hint = "Choose a base that has a ROCm torch, or give the recipe a [torch] table that names an index."
             raise RefusedError(f"{label} has no torch", hint)
         if not self.hip:
-            raise RefusedError(f"torch {torch.version} in {label} is not a ROCm build", "Choose a ROCm base.")
+            raise RefusedError(
+                f"torch {torch.version} in {label} is not a ROCm build", "Choose a ROCm base."
+            )
 
     def require_arch(self, arch: str, label: str) -> None:
         """Refuses only on positive evidence; what cannot be told is left to the checks to report."""
@@ -104,7 +119,9 @@ class Inventory:
             dist = self.distributions.get(name)
             if dist and covers(dist.targets, arch, rules) is False:
                 message = f"{label} has no code for {arch}: its {name} is built for {', '.join(dist.targets or ())}"
-                raise RefusedError(message, "Choose one of those with --arch, or another base with --base.")
+                raise RefusedError(
+                    message, "Choose one of those with --arch, or another base with --base."
+                )
 
     def fingerprints_of(self, names: Collection[str]) -> Path:
         """A compressed file with the fingerprints of these distributions alone."""
@@ -113,7 +130,10 @@ class Inventory:
 
         def fill(folder: Path) -> None:
             wanted = False
-            with everything.open("rb") as lines, gzip.GzipFile(folder / BASE_FINGERPRINTS, "wb", 1, mtime=0) as output:
+            with (
+                everything.open("rb") as lines,
+                gzip.GzipFile(folder / BASE_FINGERPRINTS, "wb", 1, mtime=0) as output,
+            ):
                 for line in lines:
                     if line.startswith(b'{"name": '):
                         wanted = json.loads(line)["name"] in names

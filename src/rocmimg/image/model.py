@@ -31,13 +31,18 @@ class Image:
     def from_inspection(cls, data: Mapping[str, Any]) -> Image:
         config = data.get("Config") or {}
         layers = (data.get("RootFS") or {}).get("Layers")
-        settings = {key: config.get(key) or None for key in ("Env", "User", "Entrypoint", "Cmd", "Labels")}
+        settings = {
+            key: config.get(key) or None for key in ("Env", "User", "Entrypoint", "Cmd", "Labels")
+        }
         return cls(
             id=data["Id"].removeprefix("sha256:"),
             digests=data.get("RepoDigests") or [],
             tags=data.get("RepoTags") or [],
             labels=config.get("Labels") or {},
-            env={name: value for name, _, value in (entry.partition("=") for entry in config.get("Env") or [])},
+            env={
+                name: value
+                for name, _, value in (entry.partition("=") for entry in config.get("Env") or [])
+            },
             user=config.get("User") or "",
             workdir=config.get("WorkingDir") or "/",
             content=storage.digest(layers, settings, config.get("WorkingDir") or "/"),

@@ -13,6 +13,10 @@ def moving_name(registry: str, name: str, arch: str) -> Reference:
     return Reference.parse(f"{registry}/{name}:{arch}")
 
 
-def published_names(registry: str, name: str, arch: str, inputs: str) -> tuple[Reference, Reference]:
+def published_names(
+    registry: str, name: str, arch: str, inputs: str
+) -> tuple[Reference, Reference]:
     """The immutable tag and the moving one."""
-    return Reference.parse(f"{registry}/{name}:{arch}-{inputs[:16]}"), moving_name(registry, name, arch)
+    return Reference.parse(f"{registry}/{name}:{arch}-{inputs[:16]}"), moving_name(
+        registry, name, arch
+    )

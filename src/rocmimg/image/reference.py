@@ -27,10 +27,15 @@ class Reference:
     @classmethod
     def parse(cls, text: str) -> Reference:
         if not (match := _REFERENCE.fullmatch(text)):
-            raise InputError(f"{text!r} is not an image name", "Write [HOST/]NAME[:TAG], with NAME in lower case.")
+            raise InputError(
+                f"{text!r} is not an image name",
+                "Write [HOST/]NAME[:TAG], with NAME in lower case.",
+            )
         registry = (match["registry"] or DOCKER_HUB).replace(f"index.{DOCKER_HUB}", DOCKER_HUB)
         official = registry == DOCKER_HUB and "/" not in match["repository"]
-        return cls(registry, "library/" * official + match["repository"], match["tag"], match["digest"])
+        return cls(
+            registry, "library/" * official + match["repository"], match["tag"], match["digest"]
+        )
 
     @property
     def name(self) -> str:
@@ -45,7 +50,11 @@ class Reference:
         return replace(self, tag=None, digest=digest)
 
     def __str__(self) -> str:
-        return self.name + (f":{self.tag}" if self.tag else "") + (f"@{self.digest}" if self.digest else "")
+        return (
+            self.name
+            + (f":{self.tag}" if self.tag else "")
+            + (f"@{self.digest}" if self.digest else "")
+        )
 
 
 def names_a_registry(name: str) -> bool:

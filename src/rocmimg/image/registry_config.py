@@ -25,19 +25,28 @@ def _settings() -> dict[str, Any]:
     for key, value in table.items():
         if not isinstance(value, _KEYS.get(key, ())):
             hint = "It takes `registry`, a string, and `insecure-registries`, a list."
-            raise InputError(f"{config_file()}: cannot use `{key}`.{'' if key in _KEYS else nearest(key, _KEYS)}", hint)
+            raise InputError(
+                f"{config_file()}: cannot use `{key}`.{'' if key in _KEYS else nearest(key, _KEYS)}",
+                hint,
+            )
     return table
 
 
 def find_registry(flag: str | None) -> str | None:
     """HOST/PREFIX, from the flag, the variable or the file."""
-    registry = (flag or os.environ.get("ROCMIMG_REGISTRY") or _settings().get("registry") or "").rstrip("/")
+    registry = (
+        flag or os.environ.get("ROCMIMG_REGISTRY") or _settings().get("registry") or ""
+    ).rstrip("/")
     if not registry:
         return None
     # Without a host, the engine would quietly take it for an account on Docker Hub.
-    if "://" in registry or Reference.parse(f"{registry}/name").registry != registry.partition("/")[0]:
+    if (
+        "://" in registry
+        or Reference.parse(f"{registry}/name").registry != registry.partition("/")[0]
+    ):
         raise InputError(
-            f"the registry {registry!r} is not HOST/PREFIX", "Write it like ghcr.io/my-team or docker.io/me."
+            f"the registry {registry!r} is not HOST/PREFIX",
+            "Write it like ghcr.io/my-team or docker.io/me.",
         )
     return registry
 

@@ -30,7 +30,9 @@ class Report:
         for part in parts:
             refuse_newer(part.get("format"), FORMAT, "the check report")
         checks = [
-            CheckResult(entry["id"], entry["status"], entry["detail"]) for part in parts for entry in part["checks"]
+            CheckResult(entry["id"], entry["status"], entry["detail"])
+            for part in parts
+            for entry in part["checks"]
         ]
         return cls(checks, parts[0].get("arch"), parts[0].get("notice"))
 
@@ -51,6 +53,8 @@ class Report:
 
 class CheckFailedError(BuildError):
     def __init__(self, report: Report, hint: str = "") -> None:
-        details = "".join(f"\n  {check.id}: {check.detail}" for check in report.checks if check.status == FAILED)
+        details = "".join(
+            f"\n  {check.id}: {check.detail}" for check in report.checks if check.status == FAILED
+        )
         super().__init__(f"{len(report.failed)} check(s) failed:{details}", hint)
         self.report = report

@@ -21,7 +21,11 @@ def junit(reports: Mapping[str, Report]) -> str:
     """One suite for each image. A check that did not run is skipped, never passed."""
     suites = ElementTree.Element("testsuites")
     for title, report in reports.items():
-        counts = {"tests": len(report.checks), "failures": len(report.failed), "skipped": len(report.not_checked)}
+        counts = {
+            "tests": len(report.checks),
+            "failures": len(report.failed),
+            "skipped": len(report.not_checked),
+        }
         suite = ElementTree.SubElement(
             suites, "testsuite", {"name": _text(title)} | {key: str(n) for key, n in counts.items()}
         )
@@ -30,7 +34,9 @@ def junit(reports: Mapping[str, Report]) -> str:
             if tag := {FAILED: "failure", NOT_CHECKED: "skipped"}.get(check.status):
                 ElementTree.SubElement(case, tag, message=_text(check.detail))
             else:
-                ElementTree.SubElement(case, "system-out").text = _text(f"{check.status}: {check.detail}")
+                ElementTree.SubElement(case, "system-out").text = _text(
+                    f"{check.status}: {check.detail}"
+                )
         if report.notice:
             ElementTree.SubElement(suite, "system-out").text = _text(report.notice)
     ElementTree.indent(suites)
@@ -51,7 +57,9 @@ def markdown(reports: Mapping[str, Report]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def write_report_files(reports: Mapping[str, Report], junit_file: Path | None, summary: Path | None) -> None:
+def write_report_files(
+    reports: Mapping[str, Report], junit_file: Path | None, summary: Path | None
+) -> None:
     if junit_file:
         storage.write_text(junit_file, junit(reports))
     if summary:

@@ -29,7 +29,11 @@ def pinned_for_build(base: Base, engine: Engine) -> Iterator[None]:
         except BaseException:
             # If the engine is gone the name has to stay; the first error is the one to report.
             with contextlib.suppress(RocmimgError):
-                if storage.is_sole_holder(lock) and provisional.exists() and len(engine.require(base.pinned).tags) > 1:
+                if (
+                    storage.is_sole_holder(lock)
+                    and provisional.exists()
+                    and len(engine.require(base.pinned).tags) > 1
+                ):
                     engine.untag(base.pinned)
             raise
         provisional.unlink(missing_ok=True)
@@ -40,7 +44,9 @@ def find_or_pull(engine: Engine, name: str, progress: Progress) -> Image:
     image = engine.inspect(name) or _pull(engine, name, progress)
     if image.platform != PLATFORM:
         hint = f"Pull or build it with {PLATFORM_FLAG}."
-        raise InputError(f"{engine.name}'s {name} is for {image.platform}, and ROCm needs {PLATFORM}", hint)
+        raise InputError(
+            f"{engine.name}'s {name} is for {image.platform}, and ROCm needs {PLATFORM}", hint
+        )
     return image
 
 
@@ -54,7 +60,9 @@ def _pull(engine: Engine, name: str, progress: Progress) -> Image:
     pull_checked(engine, reference, progress)
     image = engine.require(str(reference))
     names = _names_by_digest(image, reference)
-    if len(names) == 1:  # of several, some may be left from when Podman had the image under another name
+    if (
+        len(names) == 1
+    ):  # of several, some may be left from when Podman had the image under another name
         _seen_in_registry(names[0]).touch()
     return image
 
@@ -95,8 +103,12 @@ def _registry_may_have(name: Reference, progress: Progress) -> bool:
     try:
         if not Client(name.registry, progress).digest(name):
             return False
-    except ServiceError as error:  # it may well have been pulled, through a mirror or before the registry went down
-        progress.warn(f"cannot confirm that {name} is in its registry, so it may be valid only here: {error}")
+    except (
+        ServiceError
+    ) as error:  # it may well have been pulled, through a mirror or before the registry went down
+        progress.warn(
+            f"cannot confirm that {name} is in its registry, so it may be valid only here: {error}"
+        )
         return True
     _seen_in_registry(name).touch()
     return True

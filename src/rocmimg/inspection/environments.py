@@ -21,10 +21,22 @@ exec python3 -c "$0" "$@"
 
 
 class ImageEnvironment(Environment):
-    def __init__(self, engine: Engine, image: Image, label: str, options: Sequence[str] = ("--user=0",)) -> None:
-        self.engine, self.image, self.label, self.key, self.options = engine, image, label, image.id, options
+    def __init__(
+        self, engine: Engine, image: Image, label: str, options: Sequence[str] = ("--user=0",)
+    ) -> None:
+        self.engine, self.image, self.label, self.key, self.options = (
+            engine,
+            image,
+            label,
+            image.id,
+            options,
+        )
 
     def _run(self, command: str, stdin: IO[bytes], stdout: IO[bytes]) -> process.Completed:
         return self.engine.run(
-            self.image.id, ["sh", "-c", _FIND_PYTHON, BOOTSTRAP, command], self.options, stdin, stdout
+            self.image.id,
+            ["sh", "-c", _FIND_PYTHON, BOOTSTRAP, command],
+            self.options,
+            stdin,
+            stdout,
         )

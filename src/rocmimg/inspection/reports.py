@@ -20,7 +20,9 @@ def read_image_report(engine: Engine, image_id: str) -> Report:
         try:
             return [json.loads(files[f"{phase}-checks.json"]) for phase in ("stack", "image")]
         except (KeyError, ValueError) as error:
-            raise InputError("the image holds no check report", "Build it with `rocmimg build`.") from error
+            raise InputError(
+                "the image holds no check report", "Build it with `rocmimg build`."
+            ) from error
 
     return Report.from_json(*storage.cached_json("reports", image_id, read))
 

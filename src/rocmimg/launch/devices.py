@@ -14,10 +14,15 @@ KFD = "/dev/kfd"
 
 
 def require_gpus(host: Host, choice: str | None = None, count: int = 1) -> None:
-    found = len(host.visible(choice)) if host.gpus and host.path(KFD).exists() and choice != "none" else 0
+    found = (
+        len(host.visible(choice))
+        if host.gpus and host.path(KFD).exists() and choice != "none"
+        else 0
+    )
     if found < count:
         raise InputError(
-            f"{count} AMD GPU(s) are needed, and {found} can be used here", "Run `rocmimg doctor` on a GPU node."
+            f"{count} AMD GPU(s) are needed, and {found} can be used here",
+            "Run `rocmimg doctor` on a GPU node.",
         )
 
 
@@ -29,13 +34,21 @@ def device_flags(host: Host, engine: EngineFacts, choice: str | None = None) -> 
     """
     if host.withheld and not host.gpus:
         raise InputError(
-            "this job was given none of the machine's GPUs", "Ask the scheduler for one, or use --gpus none."
+            "this job was given none of the machine's GPUs",
+            "Ask the scheduler for one, or use --gpus none.",
         )
     if not host.gpus:
-        return [f"--device={KFD}", "--device=/dev/dri", "--group-add=video", *_masks_by_variable(host, choice)]
+        return [
+            f"--device={KFD}",
+            "--device=/dev/dri",
+            "--group-add=video",
+            *_masks_by_variable(host, choice),
+        ]
     chosen = host.visible(choice)
     if not chosen:
-        raise InputError("the visibility variables leave no GPU", f"Check {ROCR_MASK} and {HIP_MASK}.")
+        raise InputError(
+            "the visibility variables leave no GPU", f"Check {ROCR_MASK} and {HIP_MASK}."
+        )
     devices = [KFD, *(gpu.device for gpu in chosen)]
     flags = [f"--device={device}" for device in devices]
     if not engine.rootless:
@@ -53,7 +66,10 @@ def rootless_obstacle(host: Host, engine: EngineFacts) -> tuple[str, str] | None
         return None
     cure = "Have an administrator run `setfacl -m u:$USER:rw /dev/kfd /dev/dri/renderD*`, unless that is done"
     if engine.name == "podman":
-        return f"rootless Podman keeps your groups only with crun, and uses {engine.runtime}", f"{cure}, or use crun."
+        return (
+            f"rootless Podman keeps your groups only with crun, and uses {engine.runtime}",
+            f"{cure}, or use crun.",
+        )
     return "rootless Docker cannot give a container the GPUs' group", f"{cure}."
 
 
@@ -66,7 +82,10 @@ def selinux_obstacle(engine: EngineFacts) -> tuple[str, str] | None:
     """Why a container that SELinux confines cannot open the GPUs, and the cure."""
     if not selinux_confines(engine) or selinux.containers_may_use_devices():
         return None
-    return "SELinux keeps confined containers from the GPUs", "Run `sudo setsebool -P container_use_devices on`."
+    return (
+        "SELinux keeps confined containers from the GPUs",
+        "Run `sudo setsebool -P container_use_devices on`.",
+    )
 
 
 def launch_warnings(host: Host, engine: EngineFacts, flags: Sequence[str]) -> list[str]:
@@ -75,7 +94,9 @@ def launch_warnings(host: Host, engine: EngineFacts, flags: Sequence[str]) -> li
     obstacles = [rootless_obstacle(host, engine)] if has_gpus else []
     if selinux_confines(engine) and "--privileged" not in flags:
         if "--ipc=host" in flags:
-            reason = f"with --ipc=host, {engine.name} runs the container without SELinux confinement"
+            reason = (
+                f"with --ipc=host, {engine.name} runs the container without SELinux confinement"
+            )
             obstacles.append((reason, "To keep it, set `shm-size` in the recipe's [run] table."))
         elif has_gpus:
             obstacles.append(selinux_obstacle(engine))
@@ -90,4 +111,6 @@ def _masks_by_variable(host: Host, choice: str | None) -> list[str]:
     # Ray insists on HIP's variable, whose indexes count within the scheduler's.
     within = ",".join(map(str, range(len(scheduler.split(","))))) if scheduler else None
     hip = (choice if choice != "all" else None) or host.env.get(HIP_MASK) or within
-    return [f"--env={ROCR_MASK}={scheduler}"] * bool(scheduler) + [f"--env={HIP_MASK}={hip}"] * bool(hip)
+    return [f"--env={ROCR_MASK}={scheduler}"] * bool(scheduler) + [
+        f"--env={HIP_MASK}={hip}"
+    ] * bool(hip)

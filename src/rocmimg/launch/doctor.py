@@ -37,7 +37,11 @@ def examine_engine(name: str | None, host: Host) -> Iterator[Diagnosis]:
         yield Diagnosis("engine", PASSED, f"{engine.name} {engine.version}")
         yield from examine_set_up(facts, host)
         stage = "buildkit"
-        yield Diagnosis(stage, PASSED, f"builds with `{' '.join(engine.build_command(BuildRequest(Path()))[:3])}`")
+        yield Diagnosis(
+            stage,
+            PASSED,
+            f"builds with `{' '.join(engine.build_command(BuildRequest(Path()))[:3])}`",
+        )
     except RocmimgError as error:
         yield Diagnosis(stage, FAILED, str(error), error.hint)
 
@@ -53,7 +57,11 @@ def examine_set_up(facts: EngineFacts, host: Host) -> list[Diagnosis]:
 
 def _disk(facts: EngineFacts) -> Diagnosis:
     if facts.folder is None:
-        return Diagnosis("disk", NOT_CHECKED, "the engine keeps its images on another machine, or out of your sight")
+        return Diagnosis(
+            "disk",
+            NOT_CHECKED,
+            "the engine keeps its images on another machine, or out of your sight",
+        )
     free = shutil.disk_usage(facts.folder).free
     detail = f"{free / 1e9:.0f} GB free in {facts.folder}"
     if free >= COMFORTABLE_BYTES:
@@ -64,13 +72,23 @@ def _disk(facts: EngineFacts) -> Diagnosis:
 
 def _rootless(facts: EngineFacts, host: Host) -> Diagnosis:
     if not facts.rootless:
-        return Diagnosis("rootless", PASSED, "the engine runs as root, so containers may have higher limits than you")
-    files, memory = (resource.getrlimit(key)[1] for key in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK))
+        return Diagnosis(
+            "rootless",
+            PASSED,
+            "the engine runs as root, so containers may have higher limits than you",
+        )
+    files, memory = (
+        resource.getrlimit(key)[1] for key in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK)
+    )
     locked = "unlimited" if memory == resource.RLIM_INFINITY else f"{memory >> 20} MiB of"
-    details = [f"containers get at most your own limits: {files} open files and {locked} locked memory"]
+    details = [
+        f"containers get at most your own limits: {files} open files and {locked} locked memory"
+    ]
     fixes = []
     if 0 <= files < DEFAULT_LIMITS["nofile"] or memory != resource.RLIM_INFINITY:
-        fixes.append(f"Raise `nofile` to {DEFAULT_LIMITS['nofile']} and `memlock` to unlimited in limits.conf.")
+        fixes.append(
+            f"Raise `nofile` to {DEFAULT_LIMITS['nofile']} and `memlock` to unlimited in limits.conf."
+        )
     if not facts.limits_cpus:
         details.append("their CPUs cannot be limited")
     if obstacle := rootless_obstacle(host, facts):
@@ -95,15 +113,23 @@ def examine_gpus(host: Host) -> Iterator[Diagnosis]:
     yield Diagnosis("kfd", PASSED, f"{KFD} is there")
     if not host.gpus:
         yield Diagnosis(
-            "gpus", FAILED, "the driver shows no GPU", "Ask the scheduler for one, or look at `dmesg | grep amdgpu`."
+            "gpus",
+            FAILED,
+            "the driver shows no GPU",
+            "Ask the scheduler for one, or look at `dmesg | grep amdgpu`.",
         )
         return
-    counts = ", ".join(f"{count} x {arch}" for arch, count in Counter(gpu.arch for gpu in host.gpus).items())
+    counts = ", ".join(
+        f"{count} x {arch}" for arch, count in Counter(gpu.arch for gpu in host.gpus).items()
+    )
     if host.withheld:
         counts += f"; {host.withheld} more are kept for other jobs"
     if missing := [gpu.device for gpu in host.gpus if not host.path(gpu.device).exists()]:
         yield Diagnosis(
-            "gpus", WARNING, f"{counts}, but there is no {missing[0]}", "Pass /dev/dri into this container."
+            "gpus",
+            WARNING,
+            f"{counts}, but there is no {missing[0]}",
+            "Pass /dev/dri into this container.",
         )
     else:
         yield Diagnosis("gpus", PASSED, counts)
@@ -114,10 +140,16 @@ def examine_gpus(host: Host) -> Iterator[Diagnosis]:
 def _access(host: Host) -> Diagnosis:
     mine = {os.getegid(), *os.getgroups()}
     statuses = [
-        host.path(path).stat() for path in (KFD, *(gpu.device for gpu in host.gpus)) if host.path(path).exists()
+        host.path(path).stat()
+        for path in (KFD, *(gpu.device for gpu in host.gpus))
+        if host.path(path).exists()
     ]
     if lacking := sorted(
-        {s.st_gid for s in statuses if os.geteuid() and s.st_mode & 0o6 != 0o6 and s.st_gid not in mine}
+        {
+            s.st_gid
+            for s in statuses
+            if os.geteuid() and s.st_mode & 0o6 != 0o6 and s.st_gid not in mine
+        }
     ):
         groups = ",".join(map(str, lacking))
         fix = f"Rootless engines and Apptainer need it: run `sudo usermod -aG {groups} $USER`, and log in again."
@@ -132,7 +164,9 @@ def _visibility(host: Host) -> Diagnosis:
         return Diagnosis("visibility", FAILED, str(error), error.hint)
     detail = f"{len(visible)} of {len(host.gpus)} GPUs are visible"
     if not visible:
-        return Diagnosis("visibility", FAILED, detail, f"Unset the empty {ROCR_MASK} or {HIP_MASK}.")
+        return Diagnosis(
+            "visibility", FAILED, detail, f"Unset the empty {ROCR_MASK} or {HIP_MASK}."
+        )
     if "HSA_OVERRIDE_GFX_VERSION" in host.env:
         return Diagnosis(
             "visibility",
@@ -142,10 +176,15 @@ def _visibility(host: Host) -> Diagnosis:
         )
     if len({gpu.arch for gpu in visible}) > 1:
         return Diagnosis(
-            "visibility", WARNING, f"{detail}, of several archs", f"Narrow them with {HIP_MASK} or `run --gpus`."
+            "visibility",
+            WARNING,
+            f"{detail}, of several archs",
+            f"Narrow them with {HIP_MASK} or `run --gpus`.",
         )
     if ROCR_MASK in host.env and HIP_MASK not in host.env:
         within = ",".join(map(str, range(len(visible))))
         fix = f"`rocmimg run` sees to this. Elsewhere set {HIP_MASK}={within}; never copy one variable into the other."
-        return Diagnosis("visibility", WARNING, f"{detail}, by {ROCR_MASK} alone, which Ray rejects", fix)
+        return Diagnosis(
+            "visibility", WARNING, f"{detail}, by {ROCR_MASK} alone, which Ray rejects", fix
+        )
     return Diagnosis("visibility", PASSED, detail)

@@ -26,7 +26,10 @@ KUBERNETES_SECRET = "rocmimg"
 def _converting(output: Path, magic: bytes, offset: int) -> Iterator[Path]:
     """Gives a path to write. It becomes `output` only if it then holds the right kind of file."""
     if storage.is_stream(output):
-        raise InputError(f"{output} is a device or a pipe, which an image would take the place of", "Name a file.")
+        raise InputError(
+            f"{output} is a device or a pipe, which an image would take the place of",
+            "Name a file.",
+        )
     with tempfile.TemporaryDirectory(prefix=".rocmimg-", dir=output.absolute().parent) as folder:
         partial = Path(folder, "image")
         yield partial
@@ -34,7 +37,8 @@ def _converting(output: Path, magic: bytes, offset: int) -> Iterator[Path]:
             file.seek(offset)
             if file.read(len(magic)) != magic:
                 raise BuildError(
-                    "the converter reported success, but wrote no image", "Check its version and the free disk."
+                    "the converter reported success, but wrote no image",
+                    "Check its version and the free disk.",
                 )
         partial.replace(output)
 
@@ -53,19 +57,31 @@ def _succeeded(done: process.Completed, program: str) -> None:
         )
 
 
-def write_sif(engine: Engine, image: Image, launch: Launch, output: Path, command: Sequence[str]) -> list[str]:
+def write_sif(
+    engine: Engine, image: Image, launch: Launch, output: Path, command: Sequence[str]
+) -> list[str]:
     """Returns the command that runs it."""
     program = _find_program(("apptainer", "singularity"), "Apptainer")
     with _converting(output, b"SIF_MAGIC", 32) as partial:
         archive = partial.with_name("docker.tar")
-        engine.call("save", "--output", archive, f"sha256:{image.id}")  # the containerd store takes no bare id
+        engine.call(
+            "save", "--output", archive, f"sha256:{image.id}"
+        )  # the containerd store takes no bare id
         # Beside the output: /tmp is rarely big enough for a ROCm image.
         env = {"APPTAINER_TMPDIR": str(partial.parent), **os.environ}
         _succeeded(
-            process.run([program, "build", "--disable-cache", partial, f"docker-archive://{archive}"], env=env), program
+            process.run(
+                [program, "build", "--disable-cache", partial, f"docker-archive://{archive}"],
+                env=env,
+            ),
+            program,
         )
     # No --rocm: /dev is bound anyway, and before 1.4 that flag put the host's ROCm libraries over the image's.
-    variables = ["env", *(f"{name}={value}" for name, value in launch.run.env.items())] if launch.run.env else []
+    variables = (
+        ["env", *(f"{name}={value}" for name, value in launch.run.env.items())]
+        if launch.run.env
+        else []
+    )
     return [
         Path(program).name,
         "exec",
@@ -82,7 +98,9 @@ def write_squashfs(
     """Returns the srun line. A root file system has no configuration, so enroot reads it from two files in /etc."""
     program = _find_program(("mksquashfs",), "squashfs-tools 4.5 or later")
     settings = {
-        "environment": "".join(f"{name}={value}\n" for name, value in {**image.env, **launch.run.env}.items()),
+        "environment": "".join(
+            f"{name}={value}\n" for name, value in {**image.env, **launch.run.env}.items()
+        ),
         "rc": f'cd {shlex.quote(image.workdir)} || exit 1\nif [ $# -gt 0 ]; then exec "$@"; fi\nexec /bin/bash\n',
     }
     with _converting(output, b"hsqs", 0) as partial:
@@ -96,7 +114,10 @@ def write_squashfs(
             options = ["-tar", "-all-root", "-root-mode", "755", "-quiet", "-no-progress"]
             options += ["-comp", "zstd", "-Xcompression-level", "3"]
             _succeeded(process.run([program, "-", partial, *options], stdin=tar), program)
-    container_flags = [f"--container-image={output.absolute()}", f"--container-workdir={image.workdir}"]
+    container_flags = [
+        f"--container-image={output.absolute()}",
+        f"--container-workdir={image.workdir}",
+    ]
     # Enroot has no hook for AMD GPUs.
     return [
         "srun",
@@ -114,9 +135,16 @@ def kubernetes_job(image: str, launch: Launch, command: Sequence[str], gpus: int
     def literal(text: str) -> str:
         return text.replace("$", "$$")  # Kubernetes expands $(NAME), and reads $$ as $
 
-    env: list[dict[str, Any]] = [{"name": name, "value": literal(value)} for name, value in launch.run.env.items()]
+    env: list[dict[str, Any]] = [
+        {"name": name, "value": literal(value)} for name, value in launch.run.env.items()
+    ]
     env += [
-        {"name": name, "valueFrom": {"secretKeyRef": {"name": KUBERNETES_SECRET, "key": name, "optional": True}}}
+        {
+            "name": name,
+            "valueFrom": {
+                "secretKeyRef": {"name": KUBERNETES_SECRET, "key": name, "optional": True}
+            },
+        }
         for name in forwarded(launch.run)
     ]
     container: dict[str, Any] = {
@@ -133,9 +161,17 @@ def kubernetes_job(image: str, launch: Launch, command: Sequence[str], gpus: int
             "seccompProfile": {"type": "Unconfined"},
         }
     size = launch.run.shm_size
-    shared_memory = {"medium": "Memory"} | ({"sizeLimit": f"{size[:-1]}{size[-1].upper()}i"} if size else {})
-    pod = {"restartPolicy": "Never", "containers": [container], "volumes": [{"name": "shm", "emptyDir": shared_memory}]}
-    name = re.sub(r"[^a-z0-9]+", "-", f"{launch.name or 'rocmimg'}-{launch.arch or 'job'}".lower())[-63:].strip("-")
+    shared_memory = {"medium": "Memory"} | (
+        {"sizeLimit": f"{size[:-1]}{size[-1].upper()}i"} if size else {}
+    )
+    pod = {
+        "restartPolicy": "Never",
+        "containers": [container],
+        "volumes": [{"name": "shm", "emptyDir": shared_memory}],
+    }
+    name = re.sub(r"[^a-z0-9]+", "-", f"{launch.name or 'rocmimg'}-{launch.arch or 'job'}".lower())[
+        -63:
+    ].strip("-")
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",

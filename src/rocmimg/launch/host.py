@@ -51,7 +51,11 @@ class Host:
             values = {key: int(value) for key, value in re.findall(r"(?m)^(\w+) (\d+)$", text)}
             if values.get("gfx_target_version"):  # zero is a CPU
                 device = f"/dev/dri/renderD{values.get('drm_render_minor', 0)}"
-                gpu = Gpu(gfx_name(values["gfx_target_version"]), device, f"GPU-{values.get('unique_id', 0):016x}")
+                gpu = Gpu(
+                    gfx_name(values["gfx_target_version"]),
+                    device,
+                    f"GPU-{values.get('unique_id', 0):016x}",
+                )
                 found.append(None if self._is_withheld(device) else gpu)
         return found
 
@@ -62,7 +66,9 @@ class Host:
         except FileNotFoundError:
             return any(self.path("/dev/dri").glob("renderD*"))
         except OSError as error:
-            return error.errno == errno.EPERM  # EACCES is only a group that we lack, and the engine may not
+            return (
+                error.errno == errno.EPERM
+            )  # EACCES is only a group that we lack, and the engine may not
         return False
 
     @property
@@ -79,7 +85,11 @@ class Host:
         """Each mask counts within the one before it: the scheduler's, then HIP's, then the user's `choice`."""
         gpus = self.gpus
         hip = HIP_MASK if HIP_MASK in self.env or ROCR_MASK in self.env else "CUDA_VISIBLE_DEVICES"
-        for name, mask in ((ROCR_MASK, self.env.get(ROCR_MASK)), (hip, self.env.get(hip)), ("--gpus", choice)):
+        for name, mask in (
+            (ROCR_MASK, self.env.get(ROCR_MASK)),
+            (hip, self.env.get(hip)),
+            ("--gpus", choice),
+        ):
             if mask is not None and mask != "all":
                 gpus = _select(gpus, name, mask)
         return gpus
@@ -110,5 +120,7 @@ def _select(gpus: list[Gpu], name: str, mask: str) -> list[Gpu]:
     entries = [entry.strip() for entry in mask.split(",") if entry.strip() not in ("", "-1")]
     if unknown := [entry for entry in entries if entry not in known]:
         hint = f"Indexes start at 0, and count within {ROCR_MASK} when that is set."
-        raise InputError(f"{name} names GPU {unknown[0]}, but there are {len(gpus)} to choose from", hint)
+        raise InputError(
+            f"{name} names GPU {unknown[0]}, but there are {len(gpus)} to choose from", hint
+        )
     return [known[entry] for entry in dict.fromkeys(entries)]

@@ -39,14 +39,22 @@ class Launch:
             refuse_newer(int(found.get(labels.FORMAT, 1)), labels.FORMAT_VERSION, "the image")
             tables = json.loads(found.get(labels.LAUNCH, "{}"))
             smoke = Smoke.model_validate(tables["smoke"]) if "smoke" in tables else None
-            return cls(found.get(labels.NAME), found.get(labels.ARCH), Run.model_validate(tables.get("run", {})), smoke)
+            return cls(
+                found.get(labels.NAME),
+                found.get(labels.ARCH),
+                Run.model_validate(tables.get("run", {})),
+                smoke,
+            )
         except (ValueError, TypeError, AttributeError) as error:
-            raise InputError(f"the image's {labels.LAUNCH} label is damaged", "Build the image again.") from error
+            raise InputError(
+                f"the image's {labels.LAUNCH} label is damaged", "Build the image again."
+            ) from error
 
     def require_arch(self, arch: str | None, image: str) -> None:
         if arch and self.arch and arch != self.arch:
             raise RefusedError(
-                f"{image} was built for {self.arch}, not {arch}", f"Use the {arch} image of {self.name}."
+                f"{image} was built for {self.arch}, not {arch}",
+                f"Use the {arch} image of {self.name}.",
             )
 
     def gpu_count(self, smoke: bool, otherwise: int) -> int:
@@ -56,7 +64,10 @@ class Launch:
         if not smoke:
             return list(given)
         if given or not self.smoke:
-            raise InputError("--smoke needs a recipe with [smoke], and no other command", "Give the command after --.")
+            raise InputError(
+                "--smoke needs a recipe with [smoke], and no other command",
+                "Give the command after --.",
+            )
         return ["bash", "-euo", "pipefail", "-c", self.smoke.command]
 
 
@@ -73,7 +84,9 @@ def wanted_arch(flag: str | None, host: Host) -> str | None:
 
 def require_arch(arch: str | None) -> str:
     if arch is None:
-        raise InputError("there is no AMD GPU here to take the arch from", "Pass --arch, such as --arch gfx942.")
+        raise InputError(
+            "there is no AMD GPU here to take the arch from", "Pass --arch, such as --arch gfx942."
+        )
     return arch
 
 
@@ -83,14 +96,22 @@ def _only_arch_built(engine: Engine, name: str) -> str | None:
 
 
 def find_image(
-    engine: Engine, target: str, arch: str | None, registry_flag: str | None, progress: Progress, pull: bool = True
+    engine: Engine,
+    target: str,
+    arch: str | None,
+    registry_flag: str | None,
+    progress: Progress,
+    pull: bool = True,
 ) -> tuple[str, Image | None]:
     """A local build, else a published image. Without `pull`, the image is None when only the registry may have it."""
     candidates, name = [target], stack_name(target)
     if name:
         if name not in builtin_recipes() and (image := engine.inspect(name)) and not arch:
             return name, image
-        registry, arch = find_registry(registry_flag), require_arch(arch or _only_arch_built(engine, name))
+        registry, arch = (
+            find_registry(registry_flag),
+            require_arch(arch or _only_arch_built(engine, name)),
+        )
         published = [str(moving_name(registry, name, arch))] if registry else []
         candidates = [local_name(name, arch), *[name] * (name not in builtin_recipes()), *published]
     for candidate in candidates:
@@ -111,7 +132,9 @@ def find_image(
 def published(name: str, progress: Progress) -> RemoteImage:
     reference = Reference.parse(name)
     if reference.is_local:
-        raise InputError(f"a cluster cannot pull {name}", "Publish it with `rocmimg push`, and give that name.")
+        raise InputError(
+            f"a cluster cannot pull {name}", "Publish it with `rocmimg push`, and give that name."
+        )
     return find_published(reference, progress)
 
 
@@ -120,6 +143,10 @@ def find_for_cluster(
 ) -> tuple[str, Mapping[str, str]]:
     """A published image's name by digest, and its labels. No engine is needed."""
     stack = stack_name(target)
-    name = str(moving_name(require_registry(registry_flag), stack, require_arch(arch))) if stack else target
+    name = (
+        str(moving_name(require_registry(registry_flag), stack, require_arch(arch)))
+        if stack
+        else target
+    )
     image = published(name, progress)
     return str(Reference.parse(name).at(image.digest)), image.labels

@@ -33,13 +33,20 @@ class RunOptions:
 
 
 def run_arguments(
-    engine: EngineFacts, image: str, command: Sequence[str], run: Run, options: RunOptions, host: Host
+    engine: EngineFacts,
+    image: str,
+    command: Sequence[str],
+    run: Run,
+    options: RunOptions,
+    host: Host,
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments after the engine's name, and the secrets to put in its environment."""
     flags = ["run", "--rm", "--interactive", *["--tty"] * options.terminal, PLATFORM_FLAG]
     flags += [] if options.gpus == "none" else device_flags(host, engine, options.gpus)
     # A size means nothing beside --ipc=host.
-    flags += [f"--shm-size={_shared_memory(run.shm_size, host)}"] if run.shm_size else ["--ipc=host"]
+    flags += (
+        [f"--shm-size={_shared_memory(run.shm_size, host)}"] if run.shm_size else ["--ipc=host"]
+    )
     for name, wanted in (DEFAULT_LIMITS | run.ulimits).items():
         value = _allowed_limit(name, wanted, engine, host)
         flags.append(f"--ulimit={name}={value}:{value}")
@@ -50,14 +57,20 @@ def run_arguments(
         _require_every_gpu(host, options.gpus)
 
     values: dict[str, str] = {}
-    if quota := cpu_quota(host.root):  # a daemon's containers are outside the caller's control group
+    if quota := cpu_quota(
+        host.root
+    ):  # a daemon's containers are outside the caller's control group
         if engine.limits_cpus:
             flags.append(f"--cpus={quota}")
         values = {"MAX_JOBS": str(quota), "PYTEST_XDIST_AUTO_NUM_WORKERS": str(quota)}
     given = [entry.partition("=") for entry in options.env]
     values |= run.env | {name: value for name, equals, value in given if equals}
     hidden = {name: value for name, value in values.items() if SECRET_NAME.search(name)}
-    by_name = [*hidden, *(name for name, equals, _ in given if not equals), *forwarded(run, host.env)]
+    by_name = [
+        *hidden,
+        *(name for name, equals, _ in given if not equals),
+        *forwarded(run, host.env),
+    ]
     flags += [f"--env={name}={value}" for name, value in values.items() if name not in by_name]
     flags += [f"--env={name}" for name in dict.fromkeys(by_name)]
     return [*flags, *(f"--volume={volume}" for volume in options.volumes), image, *command], hidden
@@ -66,14 +79,20 @@ def run_arguments(
 def _require_every_gpu(host: Host, choice: str | None) -> None:
     """A privileged container gets every device of the machine."""
     if host.withheld:
-        raise InputError("--privileged would show the container GPUs of other jobs", "Leave it out.")
+        raise InputError(
+            "--privileged would show the container GPUs of other jobs", "Leave it out."
+        )
     if host.gpus and (choice == "none" or len(host.visible(choice)) < len(host.gpus)):
         hint = "Leave it out, or unset the mask."
         raise InputError("--privileged would show the container GPUs that are masked", hint)
 
 
 def forwarded(run: Run, env: Mapping[str, str] | None = None) -> list[str]:
-    return [name for name in dict.fromkeys([*ALWAYS_FORWARDED, *run.forward]) if env is None or name in env]
+    return [
+        name
+        for name in dict.fromkeys([*ALWAYS_FORWARDED, *run.forward])
+        if env is None or name in env
+    ]
 
 
 def _field(host: Host, path: str, pattern: str) -> str | None:

@@ -38,7 +38,9 @@ def prepare_run(
     host = Host()
     hosts_arch = None if options.gpus == "none" else host.arch(options.gpus)
     arch = images.wanted_arch(wanted.arch, host) if wanted.arch else hosts_arch
-    name, image = images.find_image(engine, wanted.target, arch, wanted.registry, progress, pull=starts_here)
+    name, image = images.find_image(
+        engine, wanted.target, arch, wanted.registry, progress, pull=starts_here
+    )
     launch = Launch.from_labels(image.labels if image else images.published(name, progress).labels)
     launch.require_arch(arch, name)
     launch.require_arch(hosts_arch, name)
@@ -79,7 +81,9 @@ def export_file(
     progress.step(f"Converting {name}")
     if kind == "sif":
         return export.write_sif(engine, image, launch, output, command)
-    return export.write_squashfs(engine, image, launch, output, command, _gpu_count(launch, wanted, gpus))
+    return export.write_squashfs(
+        engine, image, launch, output, command, _gpu_count(launch, wanted, gpus)
+    )
 
 
 def _arch_to_export(wanted: Wanted) -> str | None:

@@ -46,22 +46,36 @@ class Explainer:
         self.fixed = {name: version for name, (version, _) in (self.rules.provided or {}).items()}
         self._requirements_of = functools.cache(self.workshop.requirements_of)  # each call runs uv
         self.added = additions(self.pins, self.problem)
-        self.final = {name: (dist.version, dist.requires) for name, dist in self.inventory.distributions.items()}
+        self.final = {
+            name: (dist.version, dist.requires)
+            for name, dist in self.inventory.distributions.items()
+        }
         self.final |= {name: (pin.version, []) for name, pin in self.added.items()}
-        self.final |= {package.name: (package.version, package.requires) for package in self.supplied}
-        self.versions = stubs.with_aliases({name: version for name, (version, _) in self.final.items()})
+        self.final |= {
+            package.name: (package.version, package.requires) for package in self.supplied
+        }
+        self.versions = stubs.with_aliases(
+            {name: version for name, (version, _) in self.final.items()}
+        )
 
     def explain(self, free: Mapping[str, Pin] | str) -> Resolution:
         unhindered = {} if isinstance(free, str) else free
-        newest = {name: unhindered[name].version for name in sorted(behind(self.pins, self.problem, unhindered))}
+        newest = {
+            name: unhindered[name].version
+            for name in sorted(behind(self.pins, self.problem, unhindered))
+        }
         with process.thread_pool(8) as pool:  # each may ask the index
             held_back = pool.map(self._held_back, newest, newest.values())
             breaks = [*self._new_breaks(), *self._overruled_third_parties(pool)]
             findings = [self._overruled(item) for item in breaks]
-            findings += pool.map(lambda name: self._addition(name, self.pins[name], breaks), sorted(self.added))
+            findings += pool.map(
+                lambda name: self._addition(name, self.pins[name], breaks), sorted(self.added)
+            )
             findings += held_back
         if isinstance(free, str):
-            findings.append(Finding(HELD_BACK, "", "unknown", f"resolving without the base failed: {free}"))
+            findings.append(
+                Finding(HELD_BACK, "", "unknown", f"resolving without the base failed: {free}")
+            )
         declared = sorted({(item.package, item.needs) for item in breaks})
         return Resolution(inputs="", findings=findings, declared_breaks=declared, newest=newest)
 
@@ -71,7 +85,11 @@ class Explainer:
             lines = self._requirements_of(name, version or self.added[name].version)
         else:
             lines = self.final.get(name, ("", []))[1]
-        return [need for need in parse_all(lines) if applies(need, self.inventory.markers, stubs.extras_in(lines))]
+        return [
+            need
+            for need in parse_all(lines)
+            if applies(need, self.inventory.markers, stubs.extras_in(lines))
+        ]
 
     def _demands(self, parent: str, name: str) -> list[Requirement]:
         """What `parent` asks of `name`: its plain requirement if it has one, or else those of its extras."""
@@ -80,18 +98,38 @@ class Explainer:
         return [need for need in needs if applies(need, self.inventory.markers, extras)] or needs
 
     def _new_breaks(self) -> list[Break]:
-        policy, inherited = load_policy(), {(item.package, item.needs) for item in self.inventory.breaks}
+        policy, inherited = (
+            load_policy(),
+            {(item.package, item.needs) for item in self.inventory.breaks},
+        )
         found = find_breaks(
-            self.final, self.inventory.markers, self.fixed, policy.triton_names, policy.protected["extras"]
+            self.final,
+            self.inventory.markers,
+            self.fixed,
+            policy.triton_names,
+            policy.protected["extras"],
         )
         return [
-            item for item in found if (item.package, item.needs) not in inherited and item.needs not in self.wants.local
+            item
+            for item in found
+            if (item.package, item.needs) not in inherited and item.needs not in self.wants.local
         ]
 
     def _overruled_third_parties(self, pool: Executor) -> Iterator[Break]:
-        names = [name for line in self.problem.overrides if (name := name_of(Requirement(line))) in self.pins]
-        pairs = [(parent, name) for name in names for parent in self.pins[name].via if parent in self.added]
-        for (parent, name), needs in zip(pairs, pool.map(lambda pair: self._demands(*pair), pairs), strict=True):
+        names = [
+            name
+            for line in self.problem.overrides
+            if (name := name_of(Requirement(line))) in self.pins
+        ]
+        pairs = [
+            (parent, name)
+            for name in names
+            for parent in self.pins[name].via
+            if parent in self.added
+        ]
+        for (parent, name), needs in zip(
+            pairs, pool.map(lambda pair: self._demands(*pair), pairs), strict=True
+        ):
             for need in needs:
                 if not satisfies(self.versions[name], need, protected=name in self.fixed):
                     yield Break(parent, name, shown(need), self.versions[name])
@@ -99,7 +137,11 @@ class Explainer:
     def _overruled(self, item: Break) -> Finding:
         outcome = f"gets {item.found}" if item.found else "goes without"
         return Finding(
-            OVERRULED, item.needs, item.requirement, f"{item.package} asks for it, and {outcome}", warning=True
+            OVERRULED,
+            item.needs,
+            item.requirement,
+            f"{item.package} asks for it, and {outcome}",
+            warning=True,
         )
 
     def _addition(self, name: str, pin: Pin, breaks: list[Break]) -> Finding:
@@ -112,7 +154,10 @@ class Explainer:
                 f"{name} {pin.version}",
                 f"for {', '.join([self.rules.recipe.name] * bool(roots) + [*pin.via])}",
             )
-        own = [*roots, *(Requirement(line) for line in (*self.problem.overrides, *self.problem.constraints))]
+        own = [
+            *roots,
+            *(Requirement(line) for line in (*self.problem.overrides, *self.problem.constraints)),
+        ]
         causes = [
             f"the project or recipe asks for {shown(need)}"
             for need in own
@@ -125,14 +170,19 @@ class Explainer:
                 if not satisfies(old.version, need)
             ]
         if not causes:
-            causes = [f"{old.version} needs {shown(need)}" for need in self._unmet(parse_all(old.requires))]
+            causes = [
+                f"{old.version} needs {shown(need)}"
+                for need in self._unmet(parse_all(old.requires))
+            ]
         reason = (
             "; ".join(dict.fromkeys(causes))
             or "its old release does not suit what else changed, or the lock has this one"
         )
         if broken := sorted({item.package for item in breaks if item.needs == name}):
             reason += f"; this breaks {', '.join(broken)}"
-        return Finding(CHANGED, name, f"{name} {old.version} -> {pin.version}", reason, warning=bool(broken))
+        return Finding(
+            CHANGED, name, f"{name} {old.version} -> {pin.version}", reason, warning=bool(broken)
+        )
 
     def _unmet(self, requirements: Iterable[Requirement]) -> Iterator[Requirement]:
         """Those that the chosen versions rule out."""
@@ -150,13 +200,26 @@ class Explainer:
         for need in self._unmet(self._requirements(name, newest)):
             other = name_of(need)
             holders = [
-                parent for parent in (self.pins[other].via if other in self.pins else ()) if parent in self.fixed
+                parent
+                for parent in (self.pins[other].via if other in self.pins else ())
+                if parent in self.fixed
             ]
-            holder = "the base has" if other in self.fixed else f"{' and '.join(holders) or 'the rest'} keeps it at"
+            holder = (
+                "the base has"
+                if other in self.fixed
+                else f"{' and '.join(holders) or 'the rest'} keeps it at"
+            )
             causes.append(f"{newest} needs {shown(need)}, and {holder} {self.versions[other]}")
         for parent in [] if causes else self.pins[name].via:
             causes += [
-                f"{parent} needs {shown(need)}" for need in self._demands(parent, name) if not satisfies(newest, need)
+                f"{parent} needs {shown(need)}"
+                for need in self._demands(parent, name)
+                if not satisfies(newest, need)
             ]
         subject = f"{name} {self.added[name].version}, not {newest}"
-        return Finding(HELD_BACK, name, subject, "; ".join(causes) or "its newer dependencies do not suit the base")
+        return Finding(
+            HELD_BACK,
+            name,
+            subject,
+            "; ".join(causes) or "its newer dependencies do not suit the base",
+        )

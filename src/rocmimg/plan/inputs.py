@@ -50,4 +50,6 @@ class PlanInputs:
         """A resolver for the whole base, which has answered nothing yet."""
         uv = Uv(self.settings, self.base.inventory)
         reuse = self.reuse
-        return Resolver(uv, self.recipe.exclude_newer, reuse.previous, reuse.frozen, reuse.keep_versions)
+        return Resolver(
+            uv, self.recipe.exclude_newer, reuse.previous, reuse.frozen, reuse.keep_versions
+        )

@@ -54,7 +54,11 @@ class Plan:
 
     @property
     def workdir(self) -> str:
-        return str(PurePosixPath(self.project_root, self.recipe.source.subdirectory if self.recipe.source else ""))
+        return str(
+            PurePosixPath(
+                self.project_root, self.recipe.source.subdirectory if self.recipe.source else ""
+            )
+        )
 
     @property
     def replaced_by_steps(self) -> list[str]:
@@ -63,12 +67,20 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         """The findings that the user should read."""
-        return [f"{finding.subject}: {finding.reason}" for finding in self.findings if finding.warning]
+        return [
+            f"{finding.subject}: {finding.reason}" for finding in self.findings if finding.warning
+        ]
 
     def expand(self, text: str) -> str:
         """Fill in a recipe's placeholders. Any other braces are text."""
-        values = {"arch": self.arch, "site-packages": self.inventory.site_packages, "workdir": self.workdir}
-        return re.sub(r"(?<!\$)\{(arch|site-packages|workdir)\}", lambda match: values[match[1]], text)
+        values = {
+            "arch": self.arch,
+            "site-packages": self.inventory.site_packages,
+            "workdir": self.workdir,
+        }
+        return re.sub(
+            r"(?<!\$)\{(arch|site-packages|workdir)\}", lambda match: values[match[1]], text
+        )
 
     def to_json(self) -> dict[str, Any]:
         rows = {
@@ -88,9 +100,18 @@ class Plan:
                 for file, pruned in self.wants.pruned.items()
                 for place, change in pruned.changes
             ],
-            "packages": {package.name: package.version for package in self.lock.resolution.packages},
+            "packages": {
+                package.name: package.version for package in self.lock.resolution.packages
+            },
         }
 
 
 def replaced_by_steps(recipe: Recipe) -> list[str]:
-    return sorted({name for steps in (recipe.shell, recipe.patches) for step in steps for name in step.replaces})
+    return sorted(
+        {
+            name
+            for steps in (recipe.shell, recipe.patches)
+            for step in steps
+            for name in step.replaces
+        }
+    )

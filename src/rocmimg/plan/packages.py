@@ -73,7 +73,9 @@ def open_package(payload: Tree | Path, subdirectory: str = "") -> Package:
         try:
             metadata = Metadata.parse(wheel_metadata(payload))
         except (zipfile.BadZipFile, StopIteration) as error:
-            raise InputError(f"{payload.name} is not a wheel", "Check that the file is complete.") from error
+            raise InputError(
+                f"{payload.name} is not a wheel", "Check that the file is complete."
+            ) from error
         return replace(
             package,
             name=metadata.name,
@@ -86,7 +88,9 @@ def open_package(payload: Tree | Path, subdirectory: str = "") -> Package:
     else:  # spares unpacking a large archive on every run
         depth = 2 + len(Path(subdirectory).parts)
         key = storage.digest(__version__, list(vars(package)), package.digest, subdirectory)
-        facts = storage.cached_json("manifests", key, lambda: _read_facts(unpacked(payload, depth), subdirectory))
+        facts = storage.cached_json(
+            "manifests", key, lambda: _read_facts(unpacked(payload, depth), subdirectory)
+        )
     facts["static"] = facts["static"] and Metadata(**facts["static"])
     return replace(package, **facts)
 
@@ -97,7 +101,9 @@ def _read_facts(tree: Tree, subdirectory: str) -> dict[str, Any]:
     requires_python = manifest.get(str, "project", "requires-python")
     in_files = manifest.files_for(None) or any(map(manifest.files_for, manifest.extras))
     if name and version and manifest.is_static and not in_files:
-        lines = [str(requirement) for requirement in manifest.requirements("project", "dependencies")]
+        lines = [
+            str(requirement) for requirement in manifest.requirements("project", "dependencies")
+        ]
         for extra, place in manifest.extras.items():
             for requirement in manifest.requirements(*place):
                 condition = f"({requirement.marker}) and " if requirement.marker else ""
@@ -124,7 +130,9 @@ def require_python(name: str, specifier: str | None, markers: Mapping[str, str])
     try:
         suits = SpecifierSet(specifier or "").contains(python, prereleases=True)
     except InvalidSpecifier as error:
-        raise InputError(f"{name} has a bad requires-python: {specifier!r}", "Write it like >=3.10.") from error
+        raise InputError(
+            f"{name} has a bad requires-python: {specifier!r}", "Write it like >=3.10."
+        ) from error
     if not suits:
         hint = f"Choose another base, or a revision of {name} that supports this Python."
         raise RefusedError(f"{name} needs Python {specifier}, and the base has {python}", hint)
@@ -140,7 +148,9 @@ def build_env(recipe: Recipe, arch: str | None) -> dict[str, str]:
     policy = load_policy()
     values = policy.build["env"] | (policy.build["arch-env"] if arch else {}) | recipe.build_env
     return {
-        name: value.replace("{arch}", arch or "") for name, value in values.items() if arch or "{arch}" not in value
+        name: value.replace("{arch}", arch or "")
+        for name, value in values.items()
+        if arch or "{arch}" not in value
     }
 
 
@@ -157,7 +167,9 @@ class Workshop:
     builds: dict[str, Resolution] = field(default_factory=dict)
 
     def fetch(self, source: Source, *, prefer_wheel: bool) -> Tree | Path:
-        return self.fetcher.fetch(source, lambda *query: self._locate(*query, prefer_wheel=prefer_wheel))
+        return self.fetcher.fetch(
+            source, lambda *query: self._locate(*query, prefer_wheel=prefer_wheel)
+        )
 
     def _locate(
         self, requirement: str, index: str | None, digest: str | None, *, prefer_wheel: bool
@@ -167,7 +179,9 @@ class Workshop:
         try:
             (release,) = self.resolver.uv.releases([requirement], index, cutoff).values()
         except NoSolutionError as error:
-            raise RefusedError(f"the index has no {requirement} for this base:\n{error}", "Correct the pin.") from error
+            raise RefusedError(
+                f"the index has no {requirement} for this base:\n{error}", "Correct the pin."
+            ) from error
         sdists = list(filter(None, [release.sdist]))
         files = release.wheels + sdists if prefer_wheel else sdists + release.wheels
         chosen = next((file for file in files if file.sha256 == digest), files[0])
@@ -175,7 +189,9 @@ class Workshop:
 
     def release(self, name: str, version: str, digest: str | None = None) -> Package:
         """One release from the index: a wheel if there is one."""
-        file = self.fetcher.file(digest, lambda: self._locate(f"{name}=={version}", None, digest, prefer_wheel=True))
+        file = self.fetcher.file(
+            digest, lambda: self._locate(f"{name}=={version}", None, digest, prefer_wheel=True)
+        )
         return replace(open_package(file), name=name, version=version)
 
     def requirements_of(self, name: str, version: str) -> list[str]:
@@ -188,7 +204,11 @@ class Workshop:
                     return remote_requirements(url, self.fetcher.settings)
             return self.metadata(self.release(name, version, digest)).requires
 
-        return list(storage.cached_json("requirements", storage.digest(digest or url, self.environment.key), read))
+        return list(
+            storage.cached_json(
+                "requirements", storage.digest(digest or url, self.environment.key), read
+            )
+        )
 
     def metadata(self, package: Package, key: str | None = None) -> Metadata:
         """`key` puts the build requirements that this needed into the lock."""
@@ -203,7 +223,9 @@ class Workshop:
             self.fetcher.progress.step(f"Asking the build backend of {label} for its requirements")
             with storage.scratch() as folder:
                 self.resolver.uv.install_into(folder, [locked.line for locked in tools.packages])
-                files = {"tools": folder} | {f"source/{name}": tree.root / name for name in tree.files}
+                files = {"tools": folder} | {
+                    f"source/{name}": tree.root / name for name in tree.files
+                }
                 answer, output = self.environment.ask("metadata", request, files)
             if answer is None:
                 hint = (
@@ -213,7 +235,9 @@ class Workshop:
                 raise BuildError(f"the build backend of {label} failed:\n{output}", hint)
             return str(answer)
 
-        asked = storage.digest(package.digest, request, tools.packages, self.environment.key or self.environment.label)
+        asked = storage.digest(
+            package.digest, request, tools.packages, self.environment.key or self.environment.label
+        )
         return Metadata.parse(storage.cached_json("metadata", asked, ask))
 
     def build_requirements(self, package: Package, key: str | None = None) -> Resolution:
@@ -221,10 +245,16 @@ class Workshop:
         recipe, inventory = self.rules.recipe, self.resolver.uv.inventory
         lines = [*package.build_requires, *recipe.build_requires.get(package.name, [])]
         needed = [need for need in map(Requirement, lines) if applies(need, inventory.markers)]
-        wanted = [verdict.written for verdict in map(self.rules.for_building.decide, needed) if verdict.written]
+        wanted = [
+            verdict.written
+            for verdict in map(self.rules.for_building.decide, needed)
+            if verdict.written
+        ]
         for requirement in wanted:
             requirement.marker = None
-        stubs = bare_stubs({name: version for name, (version, _) in (self.rules.provided or {}).items()})
+        stubs = bare_stubs(
+            {name: version for name, (version, _) in (self.rules.provided or {}).items()}
+        )
         problem = Problem(
             sorted({str(changed(need, str(need.specifier))) for need in wanted}),
             overrides=[f"{stub.name}=={stub.version}" for stub in stubs],
@@ -242,7 +272,9 @@ class Workshop:
             except NoSolutionError as error:
                 hint = "They must be wheels. Patch its pyproject.toml, or give a built wheel as a component."
                 raise RefusedError(f"{what} cannot be met:\n{error}", hint) from error
-            refuse_unwanted(additions(pins, problem), lambda name: f"{what} -> {name}", recipe.allow_cuda)
+            refuse_unwanted(
+                additions(pins, problem), lambda name: f"{what} -> {name}", recipe.allow_cuda
+            )
             return Resolution(inputs="", packages=self.resolver.locked(pins, problem))
 
         answer = self.resolver.remembered(what, problem, solve)

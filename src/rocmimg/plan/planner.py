@@ -50,7 +50,10 @@ def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) 
     recipe, notes = settle_flash_attn(recipe, whole_base)
     require_declared_replacements(recipe, whole_base)
     _require_installed(recipe.keep, whole_base, notes)
-    gone = {*recipe.remove, *(name for component in recipe.components for name in component.replaces)}
+    gone = {
+        *recipe.remove,
+        *(name for component in recipe.components for name in component.replaces),
+    }
     inventory = whole_base.without(gone)
     inventory.require_arch(arch, base.image)
 
@@ -77,7 +80,11 @@ def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) 
     for package, metadata in wants.direct.values():
         require_python(package.name, metadata.requires_python, inventory.markers)
     from_source = sdists + [package for package, _ in wants.direct.values()]
-    for package in (*(component.package for component in components), *from_source, *wants.local.values()):
+    for package in (
+        *(component.package for component in components),
+        *from_source,
+        *wants.local.values(),
+    ):
         if package.system:
             workshop.build_requirements(package, package.name)
     lock = Lock(
@@ -92,9 +99,12 @@ def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) 
     if inputs.reuse.frozen and previous:
         _require_same(previous, lock)
 
-    versions = inventory.versions | {package.name: package.version for package in resolution.packages}
+    versions = inventory.versions | {
+        package.name: package.version for package in resolution.packages
+    }
     versions |= {
-        package.name: str(package.version) for package in (*from_source, *(entry.package for entry in components))
+        package.name: str(package.version)
+        for package in (*from_source, *(entry.package for entry in components))
     }
     removed = sorted(gone.intersection(whole_base.distributions))
     rows = [
@@ -107,7 +117,9 @@ def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) 
         *resolution.findings,
         *(torch.findings if torch else ()),
     ]
-    protected = sorted({*inventory.protected(recipe.keep), *(component.recipe.name for component in components)})
+    protected = sorted(
+        {*inventory.protected(recipe.keep), *(component.recipe.name for component in components)}
+    )
     torch_is_new = torch is not None and torch != (previous.torch if previous else None)
     return Plan(
         recipe=recipe,
@@ -128,13 +140,19 @@ def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) 
 
 def project_tree(tree: Tree, recipe: Recipe) -> Tree:
     # These describe the image, so they are not part of the source. A recipe may also hold an address's password.
-    ours = [f"/{RECIPE_FILE}", f"{recipe.name}-gfx*.lock", f"{recipe.name}-gfx*.constraints.txt"] if tree.live else []
+    ours = (
+        [f"/{RECIPE_FILE}", f"{recipe.name}-gfx*.lock", f"{recipe.name}-gfx*.constraints.txt"]
+        if tree.live
+        else []
+    )
     return replace(tree, exclude=[*recipe.exclude, *ours])
 
 
 def _rules(recipe: Recipe, inventory: Inventory, components: list[PlannedComponent]) -> Rules:
     built = {component.metadata.name: component.metadata.version for component in components}
-    versions = with_aliases({name: inventory.versions[name] for name in inventory.protected(recipe.keep)} | built)
+    versions = with_aliases(
+        {name: inventory.versions[name] for name in inventory.protected(recipe.keep)} | built
+    )
     return Rules(
         recipe,
         {
@@ -151,7 +169,11 @@ def _project_source(recipe: Recipe, workshop: Workshop) -> Tree | Path:
         return payload
     tree = project_tree(payload if isinstance(payload, Tree) else unpacked(payload), recipe)
     return tree.patched(
-        [patch_file(patch, tree) for patch in recipe.patches if not patch.component and not patch.directory]
+        [
+            patch_file(patch, tree)
+            for patch in recipe.patches
+            if not patch.component and not patch.directory
+        ]
     )
 
 
@@ -159,7 +181,8 @@ def _outdated_copies(names: set[str], inventory: Inventory) -> set[str]:
     for name in names:
         if load_policy().base_only(name) or inventory.distributions[name].rocm:
             raise RefusedError(
-                f"the project would replace the base's {name}", f'If you mean that, set remove = ["{name}"].'
+                f"the project would replace the base's {name}",
+                f'If you mean that, set remove = ["{name}"].',
             )
     return names
 
@@ -167,21 +190,32 @@ def _outdated_copies(names: set[str], inventory: Inventory) -> set[str]:
 def _require_installed(keep: list[str], inventory: Inventory, notes: list[Finding]) -> None:
     for name in keep:
         if name not in inventory.distributions:
-            reason = f"`keep` names it, but the base has none.{nearest(name, inventory.distributions)}"
+            reason = (
+                f"`keep` names it, but the base has none.{nearest(name, inventory.distributions)}"
+            )
             notes.append(Finding(findings.KEPT, name, name, reason, warning=True))
 
 
 def _require_harmless(recipe: Recipe, rules: Rules) -> None:
-    for key, lines in (("add", recipe.add), ("no-deps", recipe.no_deps), ("override", recipe.override)):
+    for key, lines in (
+        ("add", recipe.add),
+        ("no-deps", recipe.no_deps),
+        ("override", recipe.override),
+    ):
         for name, requirement in by_name(lines).items():
             if rules.provided and name in rules.provided:
                 version, supplier = rules.provided[name]
                 if requirement.url or not satisfies(version, requirement, protected=True):
                     hint = f'Choose another base, or build it as a component with replaces = ["{name}"].'
                     raise RefusedError(
-                        f"`{key}` asks for {shown(requirement)}, but {supplier} {version}, which is protected", hint
+                        f"`{key}` asks for {shown(requirement)}, but {supplier} {version}, which is protected",
+                        hint,
                     )
-            elif key != "override" and name in load_policy().cuda_only and name not in recipe.allow_cuda:
+            elif (
+                key != "override"
+                and name in load_policy().cuda_only
+                and name not in recipe.allow_cuda
+            ):
                 raise RefusedError(
                     f"`{key}` asks for {name}: {load_policy().cuda_only[name]}",
                     "Remove it, or list it in `allow-cuda`.",
@@ -190,8 +224,12 @@ def _require_harmless(recipe: Recipe, rules: Rules) -> None:
 
 def _require_same(old: Lock, new: Lock) -> None:
     if (old.name, old.arch) != (new.name, new.arch):
-        raise InputError(f"the lock is for {old.name} on {old.arch}", "Name the right one with --lock.")
+        raise InputError(
+            f"the lock is for {old.name} on {old.arch}", "Name the right one with --lock."
+        )
     if (old.base.digest, old.base.id) != (new.base.digest, new.base.id):
-        raise stale_lock(f"it was made for another base ({old.base.image}, {old.base.digest or old.base.id})")
+        raise stale_lock(
+            f"it was made for another base ({old.base.image}, {old.base.digest or old.base.id})"
+        )
     if unpinned := [name for name, pin in new.sources.items() if old.sources.get(name) != pin]:
         raise stale_lock(f"it does not pin {unpinned[0]}")

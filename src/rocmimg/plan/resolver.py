@@ -16,7 +16,8 @@ from rocmimg.system import storage
 
 def stale_lock(what: str) -> RefusedError:
     return RefusedError(
-        f"the lock is out of date: {what}", "Run `rocmimg lock` and commit it, or build without --locked."
+        f"the lock is out of date: {what}",
+        "Run `rocmimg lock` and commit it, or build without --locked.",
     )
 
 
@@ -43,13 +44,21 @@ class Resolver:
     _answers: dict[str, Resolution] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._answers = {answer.inputs: answer for answer in (self.previous.resolutions if self.previous else ())}
+        self._answers = {
+            answer.inputs: answer for answer in (self.previous.resolutions if self.previous else ())
+        }
 
     @property
     def preferred(self) -> Resolution:
-        return self.previous.resolution if self.previous and self.keep_versions else Resolution(inputs="")
+        return (
+            self.previous.resolution
+            if self.previous and self.keep_versions
+            else Resolution(inputs="")
+        )
 
-    def remembered(self, what: str, problem: Problem, solve: Callable[[], Resolution]) -> Resolution:
+    def remembered(
+        self, what: str, problem: Problem, solve: Callable[[], Resolution]
+    ) -> Resolution:
         """The lock's answer to this very problem, or else a new one."""
         inputs = inputs_digest(self.uv.target, problem)
         if inputs not in self._answers:
@@ -71,7 +80,8 @@ class Resolver:
             files = release.wheels or list(filter(None, [release.sdist]))
             if not files or not all(file.sha256 for file in files):
                 raise RefusedError(
-                    f"the index gives no SHA-256 for {name} {release.version}", "Use an index that does."
+                    f"the index gives no SHA-256 for {name} {release.version}",
+                    "Use an index that does.",
                 )
             package = LockedPackage(
                 name=name,
@@ -80,7 +90,9 @@ class Resolver:
                 hashes=sorted(str(file.sha256) for file in files),
             )
             if named and without_credentials(added[name].index or "").rstrip("/") == named:
-                package = package.model_copy(update={"index": named, "url": without_credentials(files[0].url)})
+                package = package.model_copy(
+                    update={"index": named, "url": without_credentials(files[0].url)}
+                )
             packages.append(package)
         return packages
 
@@ -96,7 +108,9 @@ def unwanted_names(allowed: Collection[str]) -> list[str]:
     return sorted({*policy.base_only_names, *policy.cuda_only}.difference(allowed))
 
 
-def refuse_unwanted(added: Collection[str], chain: Callable[[str], str], allow_cuda: Collection[str]) -> None:
+def refuse_unwanted(
+    added: Collection[str], chain: Callable[[str], str], allow_cuda: Collection[str]
+) -> None:
     policy, problems, ways_out = load_policy(), [], {}
     for name in added:
         if why := policy.base_only(name):
@@ -107,4 +121,6 @@ def refuse_unwanted(added: Collection[str], chain: Callable[[str], str], allow_c
             ways_out[name] = "Drop it, or what needs it"
     if problems:
         names = ", ".join(f'"{name}"' for name in ways_out)
-        raise RefusedError("\n".join(problems), f"{max(ways_out.values(), key=len)}: drop = [{names}]")
+        raise RefusedError(
+            "\n".join(problems), f"{max(ways_out.values(), key=len)}: drop = [{names}]"
+        )

@@ -30,17 +30,25 @@ def stub_version(version: str, *, fixed: bool) -> str:
 def with_aliases(versions: Mapping[str, str]) -> dict[str, str]:
     """Whichever of Triton's names is asked for, the installed one answers."""
     slot = triton_slot(versions)
-    return {**(dict.fromkeys(load_policy().triton_names, versions[slot]) if slot else {}), **versions}
+    return {
+        **(dict.fromkeys(load_policy().triton_names, versions[slot]) if slot else {}),
+        **versions,
+    }
 
 
 def bare_stubs(fixed: Mapping[str, str]) -> list[Metadata]:
     return [
-        Metadata(name, stub_version(version, fixed=True), []) for name, version in fixed.items() if is_valid(version)
+        Metadata(name, stub_version(version, fixed=True), [])
+        for name, version in fixed.items()
+        if is_valid(version)
     ]
 
 
 def make_stubs(
-    inventory: Inventory, fixed: Mapping[str, str], supplied: Sequence[Metadata], own_pins: Mapping[str, SpecifierSet]
+    inventory: Inventory,
+    fixed: Mapping[str, str],
+    supplied: Sequence[Metadata],
+    own_pins: Mapping[str, SpecifierSet],
 ) -> list[Metadata]:
     """The whole base is stubbed: a preference alone loses when the index's metadata differs from the base's.
 
@@ -56,23 +64,33 @@ def make_stubs(
     for package in supplied:
         # What these ask of the base is reported afterwards; the base would not move for them anyway.
         requires = [
-            changed(need, "" if name_of(need) in fixed else str(need.specifier)) for need in parse_all(package.requires)
+            changed(need, "" if name_of(need) in fixed else str(need.specifier))
+            for need in parse_all(package.requires)
         ]
         version = stub_version(package.version, fixed=True)
         stubs[package.name] = replace(
-            package, version=version, requires=list(map(str, requires)), extras=extras_in(package.requires)
+            package,
+            version=version,
+            requires=list(map(str, requires)),
+            extras=extras_in(package.requires),
         )
     return [stubs[name] for name in sorted(stubs)]
 
 
 def extras_in(lines: Sequence[str]) -> list[str]:
     return sorted(
-        {canonicalize_name(extra) for extra in re.findall(r"""extra\s*==\s*["'](.+?)["']""", " ".join(lines))}
+        {
+            canonicalize_name(extra)
+            for extra in re.findall(r"""extra\s*==\s*["'](.+?)["']""", " ".join(lines))
+        }
     )
 
 
 def _base_requirements(
-    dist: Installed, inventory: Inventory, fixed: Mapping[str, str], own_pins: Mapping[str, SpecifierSet]
+    dist: Installed,
+    inventory: Inventory,
+    fixed: Mapping[str, str],
+    own_pins: Mapping[str, SpecifierSet],
 ) -> Iterator[str]:
     protected = dist.name in fixed
     broken = {item.needs for item in inventory.breaks if item.package == dist.name}
@@ -88,7 +106,9 @@ def _base_requirements(
         yield str(requirement)
 
 
-def _gives_way(requirement: Requirement, own_pins: Mapping[str, SpecifierSet], inventory: Inventory) -> bool:
+def _gives_way(
+    requirement: Requirement, own_pins: Mapping[str, SpecifierSet], inventory: Inventory
+) -> bool:
     """Whether a protected package's requirement is left out. A uv override would blind the resolver to all others."""
     name, policy = name_of(requirement), load_policy()
     if name not in inventory.distributions and (policy.base_only(name) or name in policy.cuda_only):

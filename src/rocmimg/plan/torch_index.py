@@ -34,14 +34,20 @@ def plan_torch(recipe: Recipe, resolver: Resolver) -> Resolution:
         try:
             pins = resolver.uv.solve(problem)
         except NoSolutionError as error:
-            raise RefusedError(f"{index} cannot supply [torch]:\n{error}", "Correct `packages` or `index`.") from error
+            raise RefusedError(
+                f"{index} cannot supply [torch]:\n{error}", "Correct `packages` or `index`."
+            ) from error
         packages = resolver.locked(pins, problem)
         elsewhere = [
-            package.name for package in packages if not package.index or package.name in load_policy().cuda_only
+            package.name
+            for package in packages
+            if not package.index or package.name in load_policy().cuda_only
         ]
         refuse_unwanted(elsewhere, lambda name: f"{index} -> {name}", ())
         rows = [
-            Finding(findings.ADDED, name, f"{name} {pin.version}", "for [torch], then part of the base")
+            Finding(
+                findings.ADDED, name, f"{name} {pin.version}", "for [torch], then part of the base"
+            )
             for name, pin in additions(pins, problem).items()
         ]
         return Resolution(inputs="", packages=packages, findings=rows)

@@ -38,7 +38,9 @@ class NeedsMetadataError(RefusedError):
     """An sdist does not state its requirements, and nothing is ever built on this machine."""
 
     def __init__(self, name: str, version: str) -> None:
-        super().__init__(f"{name} {version} has no wheel, and must be built to tell its requirements")
+        super().__init__(
+            f"{name} {version} has no wheel, and must be built to tell its requirements"
+        )
         self.name, self.version = name, version
 
 
@@ -92,29 +94,56 @@ class Uv:
     def target(self) -> list[str]:
         glibc = re.fullmatch(r"2\.(\d+)", self.inventory.glibc)
         if not glibc:
-            raise RefusedError("the base does not use glibc, which ROCm needs", "Choose another base.")
-        minor = max(level for level in _GLIBC_MINORS if level <= max(int(glibc[1]), _GLIBC_MINORS[0]))
+            raise RefusedError(
+                "the base does not use glibc, which ROCm needs", "Choose another base."
+            )
+        minor = max(
+            level for level in _GLIBC_MINORS if level <= max(int(glibc[1]), _GLIBC_MINORS[0])
+        )
         markers = self.inventory.markers
         platform = f"{markers['platform_machine']}-manylinux_2_{minor}"
-        return [f"--python-version={markers['python_full_version'].rstrip('+')}", f"--python-platform={platform}"]
+        return [
+            f"--python-version={markers['python_full_version'].rstrip('+')}",
+            f"--python-platform={platform}",
+        ]
 
     def _run(self, *arguments: str | Path, cwd: Path) -> process.Completed:
-        env = {name: value for name, value in os.environ.items() if not name.startswith(("UV_", "PYTHON"))}
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("UV_", "PYTHON"))
+        }
         env |= self.settings.installer_env() | {"UV_NO_WRAP": "1", "NO_COLOR": "1"}
         env |= {"SSL_CERT_FILE": self.settings.ca_bundle} if self.settings.ca_bundle else {}
         # An empty environment and no isolation: building an sdist fails at once, before it can fetch a CUDA torch.
-        options = [f"--cache-dir={storage.cache_dir('uv')}", f"--python={_empty_python()}", "--no-build-isolation"]
+        options = [
+            f"--cache-dir={storage.cache_dir('uv')}",
+            f"--python={_empty_python()}",
+            "--no-build-isolation",
+        ]
         return process.run([find_uv_bin(), *arguments, *options, *self.target], env=env, cwd=cwd)
 
     def _compile(self, problem: Problem, output: str, *options: str) -> str:
         with storage.scratch() as folder:
-            lists = {"constraints": problem.constraints, "overrides": problem.overrides, "excludes": problem.excludes}
+            lists = {
+                "constraints": problem.constraints,
+                "overrides": problem.overrides,
+                "excludes": problem.excludes,
+            }
             for name, lines in {"roots": problem.roots, **lists}.items():
                 (folder / name).write_text("".join(f"{line}\n" for line in lines), "utf-8")
             if problem.preferences:  # uv prefers what its output file already says
-                (folder / output).write_text("".join(f"{name}=={pin}\n" for name, pin in problem.preferences.items()))
+                (folder / output).write_text(
+                    "".join(f"{name}=={pin}\n" for name, pin in problem.preferences.items())
+                )
             (folder / "uv.toml").write_text(_configuration(problem), "utf-8")
-            arguments = ["roots", "--config-file=uv.toml", f"--output-file={output}", "--no-header", *options]
+            arguments = [
+                "roots",
+                "--config-file=uv.toml",
+                f"--output-file={output}",
+                "--no-header",
+                *options,
+            ]
             arguments += [f"--{name}={name}" for name, lines in lists.items() if lines]
             arguments += [f"--find-links={_stub_folder(problem.stubs)}"] if problem.stubs else []
             arguments += ["--only-binary=:all:"] if problem.wheels_only else []
@@ -124,16 +153,25 @@ class Uv:
             return done.stdout
 
     def solve(self, problem: Problem) -> dict[str, Pin]:
-        text = self._compile(problem, "pins.txt", "--annotation-style=line", "--emit-index-annotation")
+        text = self._compile(
+            problem, "pins.txt", "--annotation-style=line", "--emit-index-annotation"
+        )
         pins = {}
         for name, version, notes in re.findall(r"(?m)^([\w.-]+)==(\S+)(.*(?:\n +#.*)*)", text):
             via, index = re.search(r"# via (.*)", notes), re.search(r"# from (\S+)", notes)
-            parents = tuple(parent.strip() for parent in (via[1].split(",") if via else ()) if parent.strip()[0] != "-")
+            parents = tuple(
+                parent.strip()
+                for parent in (via[1].split(",") if via else ())
+                if parent.strip()[0] != "-"
+            )
             pins[name] = Pin(version, parents, index[1] if index else None)
         return pins
 
     def releases(
-        self, requirements: Iterable[str], index: str | None = None, cutoff: datetime.date | None = None
+        self,
+        requirements: Iterable[str],
+        index: str | None = None,
+        cutoff: datetime.date | None = None,
     ) -> dict[str, Release]:
         """The files of the release that best matches each requirement."""
         roots = list(requirements)
@@ -141,11 +179,16 @@ class Uv:
             return {}
         leaves = [re.split(r"[^\w.-]", line)[0] for line in roots]
         problem = Problem(roots, leaves=leaves, index=index, exclude_newer=cutoff)
-        listing = parse_toml(self._compile(problem, "pylock.toml", "--no-deps"), Path("pylock.toml"))
+        listing = parse_toml(
+            self._compile(problem, "pylock.toml", "--no-deps"), Path("pylock.toml")
+        )
 
         def file(entry: Mapping[str, Any]) -> File:
             if "url" not in entry:
-                raise InputError("an index that is a folder cannot be reached from a build", "Serve it over HTTP.")
+                raise InputError(
+                    "an index that is a folder cannot be reached from a build",
+                    "Serve it over HTTP.",
+                )
             return File(entry["url"], entry.get("hashes", {}).get("sha256"))
 
         return {
@@ -164,7 +207,13 @@ class Uv:
             return
         with storage.scratch() as folder:
             (folder / "wanted").write_text("\n".join(lines), "utf-8")
-            options = ["--no-config", "--no-deps", "--only-binary=:all:", "--link-mode=copy", f"--target={target}"]
+            options = [
+                "--no-config",
+                "--no-deps",
+                "--only-binary=:all:",
+                "--link-mode=copy",
+                f"--target={target}",
+            ]
             done = self._run("pip", "install", "--requirements=wanted", *options, cwd=folder)
         if done.status:
             raise _failure(done.stderr)
@@ -176,9 +225,14 @@ def _empty_python() -> Path:
         base = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
         (folder / "bin").mkdir()
         (folder / "bin/python").symlink_to(base)
-        (folder / "pyvenv.cfg").write_text(f"home = {base.parent}\ninclude-system-site-packages = false\n", "utf-8")
+        (folder / "pyvenv.cfg").write_text(
+            f"home = {base.parent}\ninclude-system-site-packages = false\n", "utf-8"
+        )
 
-    return storage.cached_folder("empty-python", storage.digest(sys.executable, sys.version), fill) / "bin/python"
+    return (
+        storage.cached_folder("empty-python", storage.digest(sys.executable, sys.version), fill)
+        / "bin/python"
+    )
 
 
 def _configuration(problem: Problem) -> str:
@@ -186,7 +240,9 @@ def _configuration(problem: Problem) -> str:
     # JSON's strings and lists of strings are valid TOML.
     lines = []
     if problem.exclude_newer:
-        lines.append(f'exclude-newer = "{problem.exclude_newer + datetime.timedelta(days=1)}T00:00:00Z"')
+        lines.append(
+            f'exclude-newer = "{problem.exclude_newer + datetime.timedelta(days=1)}T00:00:00Z"'
+        )
     if problem.index:
         lines += ["[[index]]", f"url = {json.dumps(problem.index)}", "exclude-newer = false"]
     for name in problem.leaves:
@@ -199,7 +255,10 @@ def _configuration(problem: Problem) -> str:
             "provides-extra": known.extras,
         }
         fields |= {"requires-python": known.requires_python} if known.requires_python else {}
-        lines += ["[[dependency-metadata]]", *(f"{key} = {json.dumps(value)}" for key, value in fields.items())]
+        lines += [
+            "[[dependency-metadata]]",
+            *(f"{key} = {json.dumps(value)}" for key, value in fields.items()),
+        ]
     return "\n".join(lines)
 
 
@@ -213,22 +272,29 @@ def _stub_folder(stubs: Sequence[Metadata]) -> Path:
             with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
                 wheel.writestr(f"{stem}.dist-info/METADATA", "\n".join(lines) + "\n")
                 wheel.writestr(
-                    f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+                    f"{stem}.dist-info/WHEEL",
+                    "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
                 )
 
     return storage.cached_folder("stubs", storage.digest(stubs), fill)
 
 
 def _failure(output: str) -> Exception:
-    text = "\n".join(line for line in output.strip().splitlines() if not line.startswith("warning:"))
+    text = "\n".join(
+        line for line in output.strip().splitlines() if not line.startswith("warning:")
+    )
     if _NETWORK_TROUBLE.search(text):
         hint = "Check the network, the index settings (UV_DEFAULT_INDEX, PIP_INDEX_URL), proxies and SSL_CERT_FILE."
         return ServiceError(f"the package index cannot be reached:\n{text}", hint)
     if unbuilt := re.search(r"Failed to (?:download and )?build `([\w.-]+)==(\S+?)`", text):
         return NeedsMetadataError(unbuilt[1], unbuilt[2])
     if "No solution found" not in text:
-        return ServiceError(f"uv failed:\n{text}", "If the disk is not full, try `rocmimg cache clear`.")
+        return ServiceError(
+            f"uv failed:\n{text}", "If the disk is not full, try `rocmimg cache clear`."
+        )
     if re.search(r"missing an upload date|has no publish time", output):
         hint = "Build from a lock with --locked, or pass --no-exclude-newer."
-        return RefusedError("the index gives no upload times, so `exclude-newer` rules out every release", hint)
+        return RefusedError(
+            "the index gives no upload times, so `exclude-newer` rules out every release", hint
+        )
     return NoSolutionError(text)

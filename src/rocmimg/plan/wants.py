@@ -79,7 +79,9 @@ class Collector:
         if files is None and not manifest.installable:
             if not fallback.is_file():
                 hint = "Name a Python project's folder, set `subdirectory`, or list files in `requirements`."
-                raise InputError(f"{self.tree.origin} has no [project] table, setup.py or requirements.txt", hint)
+                raise InputError(
+                    f"{self.tree.origin} has no [project] table, setup.py or requirements.txt", hint
+                )
             files = [fallback.name]
         self._register(manifest, self.rules.recipe.name if files is not None else None)
         if files is not None:
@@ -108,19 +110,27 @@ class Collector:
                 self.wants.never.add(name)
         self.wants.never -= set(self.wants.overrides)
         reason = "the project's [tool.uv] override never applies here"
-        self.wants.findings += [Finding(DROPPED, name, name, reason) for name in sorted(self.wants.never)]
+        self.wants.findings += [
+            Finding(DROPPED, name, name, reason) for name in sorted(self.wants.never)
+        ]
 
     def _register(self, manifest: Manifest, assumed_name: str | None = None) -> None:
         """Note a folder of the tree as something to prune and, if it can be, to install."""
         if any(known.folder == manifest.folder for known in self._manifests.values()):
             return
         if manifest.path.exists():
-            pruned = self.wants.pruned[self._relative(manifest.path)] = prune_file(manifest.path, self.rules)
-            self.wants.findings += [finding for place, finding in pruned.changes if place.startswith(("tool", "build"))]
+            pruned = self.wants.pruned[self._relative(manifest.path)] = prune_file(
+                manifest.path, self.rules
+            )
+            self.wants.findings += [
+                finding for place, finding in pruned.changes if place.startswith(("tool", "build"))
+            ]
         if not manifest.installable:
             return
         package = open_package(self.tree, self._relative(manifest.folder))
-        name = package.name or (canonicalize_name(assumed_name) if assumed_name else self._ask_backend(manifest).name)
+        name = package.name or (
+            canonicalize_name(assumed_name) if assumed_name else self._ask_backend(manifest).name
+        )
         self.wants.local[name], self._manifests[name] = replace(package, name=name), manifest
         require_python(name, manifest.get(str, "project", "requires-python"), self.markers)
 
@@ -141,21 +151,33 @@ class Collector:
                 continue
             self._visited.add((manifest.folder, extra))
             if manifest.is_static or not manifest.installable:
-                require_extras(manifest.name or "the project", [extra] if extra else [], list(manifest.extras))
-                needed = manifest.requirements(*(manifest.extras[extra] if extra else ("project", "dependencies")))
+                require_extras(
+                    manifest.name or "the project", [extra] if extra else [], list(manifest.extras)
+                )
+                needed = manifest.requirements(
+                    *(manifest.extras[extra] if extra else ("project", "dependencies"))
+                )
                 for file in manifest.files_for(extra):
                     self._read_file(file, manifest)
             else:
                 metadata = self._ask_backend(manifest)
                 require_extras(metadata.name, [extra] if extra else [], metadata.extras)
-                needed = [need for need in parse_all(metadata.requires) if not (extra and applies(need, self.markers))]
+                needed = [
+                    need
+                    for need in parse_all(metadata.requires)
+                    if not (extra and applies(need, self.markers))
+                ]
             for requirement in needed:
                 self._want(requirement, manifest, [extra] if extra else [])
 
     def _read_file(self, path: Path, manifest: Manifest, prune_only: bool = False) -> None:
         for file, lines, constraining in requirements_file.walk(path, self.tree.root):
-            pruned = self.wants.pruned[self._relative(file)] = prune_lines(lines, self._relative(file), self.rules)
-            self.wants.findings += [finding for _, finding in pruned.changes if finding.name.startswith("-")]
+            pruned = self.wants.pruned[self._relative(file)] = prune_lines(
+                lines, self._relative(file), self.rules
+            )
+            self.wants.findings += [
+                finding for _, finding in pruned.changes if finding.name.startswith("-")
+            ]
             for line in [] if prune_only else lines:
                 if line.requirement and constraining:
                     self._constrain(line.requirement)
@@ -163,7 +185,9 @@ class Collector:
                     self._want(line.requirement, manifest)
                 elif line.kind == "path":
                     location, extras = re.fullmatch(r"(.*?)(?:\[(.*)\])?", line.value).groups("")  # type: ignore[union-attr]
-                    self._path(manifest.folder / _file_path(location), re.findall(r"[\w.-]+", extras))
+                    self._path(
+                        manifest.folder / _file_path(location), re.findall(r"[\w.-]+", extras)
+                    )
 
     def _constrain(self, requirement: Requirement) -> None:
         written = self.rules.decide(requirement).written
@@ -171,7 +195,11 @@ class Collector:
             self.wants.constraints.append(Requirement(f"{name_of(written)}{written.specifier}"))
 
     def _want(
-        self, requirement: Requirement, manifest: Manifest | None, extras: Iterable[str] = (), from_recipe: bool = False
+        self,
+        requirement: Requirement,
+        manifest: Manifest | None,
+        extras: Iterable[str] = (),
+        from_recipe: bool = False,
     ) -> None:
         name = name_of(requirement)
         if not applies(requirement, self.markers, list(extras)):
@@ -190,10 +218,19 @@ class Collector:
             return
         wanted = _unconditional(verdict.wanted)
         source = _source_of(wanted.url) if wanted.url else None
-        if not source and manifest and verdict.finding.action != DROPPED and name not in self.rules.forced:
+        if (
+            not source
+            and manifest
+            and verdict.finding.action != DROPPED
+            and name not in self.rules.forced
+        ):
             source = self._uv_source(name, manifest)
         if source and "path" in source:
-            self._path((manifest.folder if manifest else self.tree.root) / source["path"], wanted.extras, name)
+            self._path(
+                (manifest.folder if manifest else self.tree.root) / source["path"],
+                wanted.extras,
+                name,
+            )
         elif source:
             self._direct(name, source, wanted.extras)
         else:
@@ -202,13 +239,19 @@ class Collector:
     def _uv_source(self, name: str, manifest: Manifest) -> dict[str, Any] | None:
         for entry in manifest.uv_sources(name):
             try:
-                if "index" in entry or ("marker" in entry and not Marker(entry["marker"]).evaluate(self.markers)):
+                if "index" in entry or (
+                    "marker" in entry and not Marker(entry["marker"]).evaluate(self.markers)
+                ):
                     continue
             except InvalidMarker as error:
-                raise InputError(f"{manifest.path}: tool.uv.sources.{name} has a bad marker", "Correct it.") from error
+                raise InputError(
+                    f"{manifest.path}: tool.uv.sources.{name} has a bad marker", "Correct it."
+                ) from error
             if entry.get("workspace"):
                 return {"path": self._workspace_member(name)}
-            source = {key: entry[key] for key in ("git", "url", "path", "subdirectory") if key in entry}
+            source = {
+                key: entry[key] for key in ("git", "url", "path", "subdirectory") if key in entry
+            }
             ref = entry.get("rev") or entry.get("tag") or entry.get("branch") or "HEAD"
             return source | ({"rev": ref, "submodules": True} if "git" in entry else {})
         return None
@@ -219,14 +262,19 @@ class Collector:
             for folder in sorted(root.glob(pattern)):
                 if (folder / "pyproject.toml").is_file() and Manifest(folder, root).name == name:
                     return folder
-        raise InputError(f"no member of the uv workspace is named {name}", "Correct [tool.uv.workspace].")
+        raise InputError(
+            f"no member of the uv workspace is named {name}", "Correct [tool.uv.workspace]."
+        )
 
     def _path(self, path: Path, extras: Iterable[str], name: str | None = None) -> None:
         path = inside(path, self.tree.root)
         if not path.is_file():
             manifest = Manifest(path, self.tree.root)
             if not manifest.installable:
-                raise InputError(f"{path} is not a Python project", "Correct the path, or check out its submodule.")
+                raise InputError(
+                    f"{path} is not a Python project",
+                    "Correct the path, or check out its submodule.",
+                )
             self._register(manifest, name)
             self._project(manifest, extras)
             return
@@ -250,12 +298,17 @@ class Collector:
             raise InputError(
                 f"{name} cannot be taken from {address}: {error.errors()[0]['msg']}", "Correct it."
             ) from None
-        package = replace(open_package(self.workshop.fetch(source, prefer_wheel=True), source.subdirectory), name=name)
+        package = replace(
+            open_package(self.workshop.fetch(source, prefer_wheel=True), source.subdirectory),
+            name=name,
+        )
         metadata = self.workshop.metadata(package, name)
         if metadata.name != name:
             raise InputError(f"{address} holds {metadata.name}, not {name}", "Correct the address.")
         self.wants.direct[name] = (replace(package, version=metadata.version), metadata)
-        self.wants.findings.append(Finding(KEPT, name, name, f"from {without_credentials(address)}"))
+        self.wants.findings.append(
+            Finding(KEPT, name, name, f"from {without_credentials(address)}")
+        )
         for requirement in parse_all(metadata.requires):
             if requirement.url:
                 self._want(requirement, None, root.extras)
@@ -271,7 +324,9 @@ def _unconditional(requirement: Requirement) -> Requirement:
 
 
 def _file_path(location: str) -> str:
-    return unquote(re.sub(r"^file:(//)?", "", location)) if location.startswith("file:") else location
+    return (
+        unquote(re.sub(r"^file:(//)?", "", location)) if location.startswith("file:") else location
+    )
 
 
 def _source_of(url: str) -> dict[str, Any]:
@@ -280,7 +335,9 @@ def _source_of(url: str) -> dict[str, Any]:
         return {"path": _file_path(url)}
     parts = urlsplit(url.removeprefix("git+"))
     source: dict[str, Any] = {
-        key: values[0] for key, values in parse_qs(parts.fragment).items() if key in ("subdirectory", "sha256")
+        key: values[0]
+        for key, values in parse_qs(parts.fragment).items()
+        if key in ("subdirectory", "sha256")
     }
     if not url.startswith("git+"):
         return source | {"url": urlunsplit(parts._replace(fragment=""))}

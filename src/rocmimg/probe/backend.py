@@ -24,7 +24,12 @@ getattr(backend, hook)(output)
 
 
 def call_hook(
-    hook: str, project: Path, output: Path, system: Mapping[str, Any], tools: Path, env: Mapping[str, str]
+    hook: str,
+    project: Path,
+    output: Path,
+    system: Mapping[str, Any],
+    tools: Path,
+    env: Mapping[str, str],
 ) -> None:
     """`tools` holds the locked build requirements, which never enter the image."""
     output.mkdir(parents=True, exist_ok=True)
@@ -46,6 +51,8 @@ def built_metadata(output: Path) -> str:
 def wheel_metadata(wheel: Path | IO[bytes]) -> str:
     with zipfile.ZipFile(wheel) as archive:
         name = next(
-            name for name in archive.namelist() if name.count("/") == 1 and name.endswith(".dist-info/METADATA")
+            name
+            for name in archive.namelist()
+            if name.count("/") == 1 and name.endswith(".dist-info/METADATA")
         )
         return archive.read(name).decode("utf-8", "replace")

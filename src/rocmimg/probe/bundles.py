@@ -58,7 +58,9 @@ def _contents(data: bytes) -> tuple[set[str], int]:
         length = max(length, position, start + size)
         if size and not name.startswith("host-"):
             # As in hipv4-amdgcn-amd-amdhsa--gfx942:sramecc+:xnack-
-            targets.add(name.partition("amdhsa-")[2].removeprefix("unknown").lstrip("-").partition(":")[0])
+            targets.add(
+                name.partition("amdhsa-")[2].removeprefix("unknown").lstrip("-").partition(":")[0]
+            )
     return targets, length
 
 
@@ -71,7 +73,11 @@ def _compressed(read: Reader, offset: int) -> tuple[set[str], int]:
     if length <= header.size:
         raise ValueError("empty compressed bundle")
     payload = data[header.size : length]
-    start = zlib.decompressobj().decompress(payload, CONTENTS_BYTES) if method == 0 else _unzstd(payload)
+    start = (
+        zlib.decompressobj().decompress(payload, CONTENTS_BYTES)
+        if method == 0
+        else _unzstd(payload)
+    )
     return _contents(start)[0], length
 
 
@@ -95,7 +101,10 @@ def _libzstd() -> ctypes.CDLL:
 def _unzstd(payload: bytes) -> bytes:
     """As much of the start as decodes; the caller notices when that is too little."""
     library = _libzstd()
-    source, target = ctypes.create_string_buffer(payload, len(payload)), ctypes.create_string_buffer(CONTENTS_BYTES)
+    source, target = (
+        ctypes.create_string_buffer(payload, len(payload)),
+        ctypes.create_string_buffer(CONTENTS_BYTES),
+    )
     written = _Buffer(ctypes.addressof(target), CONTENTS_BYTES, 0)
     stream = library.ZSTD_createDStream()
     try:

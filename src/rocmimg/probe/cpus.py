@@ -7,7 +7,9 @@ from pathlib import Path
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    visible = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     return min(visible, cpu_quota(root) or visible)
 
 
@@ -19,11 +21,15 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
         _, controllers, group = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
             relative = Path(group.lstrip("/"))
-            folders.update((mount / "cpu" if controllers else mount) / part for part in (relative, *relative.parents))
+            folders.update(
+                (mount / "cpu" if controllers else mount) / part
+                for part in (relative, *relative.parents)
+            )
     quotas = []
     for folder in folders:
         text = (
-            _read(folder / "cpu.max") or f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+            _read(folder / "cpu.max")
+            or f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
         )
         fields = text.split()
         if len(fields) == 2 and fields[0].isdigit():

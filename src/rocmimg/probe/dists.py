@@ -75,8 +75,14 @@ class Dist:
         if self.kind == "egg":
             return set(walk(self.location))
         if self.kind == "system":
-            modules = (self.source.read_text("top_level.txt") or self.name.replace("-", "_")).split()
-            roots = [os.path.join(self.location, name + suffix) for name in modules for suffix in ("", ".py")]
+            modules = (
+                self.source.read_text("top_level.txt") or self.name.replace("-", "_")
+            ).split()
+            roots = [
+                os.path.join(self.location, name + suffix)
+                for name in modules
+                for suffix in ("", ".py")
+            ]
             return {path for root in (self.info, *roots) for path in walk(root)}
         return {*self.recorded(), *(walk(self.checkout) if self.checkout else ())}
 
@@ -99,7 +105,15 @@ def every_dist() -> list[Dist]:
             fields = headers(source)
             if "name" in fields and "version" in fields:
                 location = os.path.normpath(entry)
-                found.append(Dist(canonical(fields["name"]), fields["version"], location, _info_path(source), source))
+                found.append(
+                    Dist(
+                        canonical(fields["name"]),
+                        fields["version"],
+                        location,
+                        _info_path(source),
+                        source,
+                    )
+                )
     return found
 
 
@@ -113,7 +127,9 @@ def installed() -> dict[str, Dist]:
 
 def headers(source: metadata.Distribution) -> dict[str, str]:
     """The first line of each field, by lower-case name. Every check needs these, and `source.metadata` is slow."""
-    text = source.read_text("METADATA") or source.read_text("PKG-INFO") or source.read_text("") or ""
+    text = (
+        source.read_text("METADATA") or source.read_text("PKG-INFO") or source.read_text("") or ""
+    )
     fields = re.findall(r"(?m)^([\w-]+):(.+)", text.partition("\n\n")[0])
     return {name.lower(): value.strip() for name, value in reversed(fields)}
 

@@ -35,7 +35,9 @@ def read_elf(path: str) -> Elf | None:
         length = os.fstat(descriptor).st_size
 
         def read(offset: int, size: int) -> bytes:
-            return os.pread(descriptor, min(size, MAX_TABLE_BYTES), offset) if offset < length else b""
+            return (
+                os.pread(descriptor, min(size, MAX_TABLE_BYTES), offset) if offset < length else b""
+            )
 
         return parse_elf(read)
     except OSError:
@@ -48,7 +50,9 @@ def parse_elf(read: Reader) -> Elf | None:
     header = read(0, 64)
     if len(header) < 64 or header[:6] != b"\x7fELF\x02\x01":
         return None
-    machine, table_offset, flags, entry_size, count, names_index = struct.unpack("<18xH20xQI6xHHH", header)
+    machine, table_offset, flags, entry_size, count, names_index = struct.unpack(
+        "<18xH20xQI6xHHH", header
+    )
     if machine == EM_AMDGPU:
         return Elf(amdgpu_machine=flags & 0xFF)
     elf = Elf()

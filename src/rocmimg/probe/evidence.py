@@ -42,22 +42,42 @@ def gather(paths: Iterable[str], rules: Rules) -> Evidence:
             evidence.loose.add(rules["machines"].get(str(elf.amdgpu_machine), "?"))
         if ".hip_fatbin" in elf.sections:
             evidence.bundles[path] = elf.targets
-        if elf.amdgpu_machine is not None or path in evidence.bundles or stems.intersection(rules["rocm_libraries"]):
+        if (
+            elf.amdgpu_machine is not None
+            or path in evidence.bundles
+            or stems.intersection(rules["rocm_libraries"])
+        ):
             evidence.rocm.append(path)
         if ".nv_fatbin" in elf.sections or stems.intersection(rules["cuda_libraries"]):
             evidence.cuda.append(path)
     return evidence
 
 
-def kernel_targets(dist: Dist, evidence: Evidence, names: Iterable[str], rules: Rules) -> list[str] | None:
+def kernel_targets(
+    dist: Dist, evidence: Evidence, names: Iterable[str], rules: Rules
+) -> list[str] | None:
     """The targets that a package's main kernels were built for, or None when that cannot be told."""
-    devices = [m[1] for name in names if name.startswith(f"amd-{dist.name}-device-") if (m := DEVICE_NAME.search(name))]
+    devices = [
+        m[1]
+        for name in names
+        if name.startswith(f"amd-{dist.name}-device-")
+        if (m := DEVICE_NAME.search(name))
+    ]
     if devices:
         return sorted(devices)
     pattern = rules["kernel_libraries"].get(dist.name, "*")
-    found = [targets for path, targets in evidence.bundles.items() if fnmatch.fnmatch(os.path.basename(path), pattern)]
+    found = [
+        targets
+        for path, targets in evidence.bundles.items()
+        if fnmatch.fnmatch(os.path.basename(path), pattern)
+    ]
     if not found or None in found:
-        packed = [m[1] for path in evidence.rocm if path.endswith(".kpack") if (m := DEVICE_NAME.search(path))]
+        packed = [
+            m[1]
+            for path in evidence.rocm
+            if path.endswith(".kpack")
+            if (m := DEVICE_NAME.search(path))
+        ]
         return sorted(set(packed)) or None
     return sorted({target for targets in found for target in targets or ()})
 

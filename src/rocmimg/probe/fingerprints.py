@@ -37,7 +37,9 @@ class Snapshot:
 def ignored_by(rules: Rules) -> Callable[[str], object]:
     # Searching for what follows a leading * is five times as fast as matching the whole pattern.
     patterns = [
-        fnmatch.translate(pattern[1:]) if pattern.startswith("*") else rf"\A{fnmatch.translate(pattern)}"
+        fnmatch.translate(pattern[1:])
+        if pattern.startswith("*")
+        else rf"\A{fnmatch.translate(pattern)}"
         for pattern in rules["unprotected_paths"]
     ]
     return re.compile("|".join(patterns)).search

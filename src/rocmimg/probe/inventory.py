@@ -66,7 +66,10 @@ def rocm_version(dists: dict[str, Dist]) -> str | None:
     """Never HIP's version, which is another number: ROCm 10.0 has HIP 7.15."""
     if "rocm-sdk-core" in dists:
         return dists["rocm-sdk-core"].version
-    return next((Path(path).read_text().strip() for path in ROCM_VERSION_FILES if os.path.isfile(path)), None)
+    return next(
+        (Path(path).read_text().strip() for path in ROCM_VERSION_FILES if os.path.isfile(path)),
+        None,
+    )
 
 
 def marker_environment() -> dict[str, str]:

@@ -33,7 +33,9 @@ def main(home: Path) -> int:
     if command in ("check", "check-one"):
         from .checks import command_line, runner
 
-        return command_line.main(home, arguments) if command == "check" else runner.run_one(*arguments)
+        return (
+            command_line.main(home, arguments) if command == "check" else runner.run_one(*arguments)
+        )
     request = json.loads((home / "request.json").read_text("utf-8"))
     print("\n" + json.dumps({"answer": answer(command, request, home)}))
     return 0
@@ -45,13 +47,17 @@ def answer(command: str, request: dict[str, Any], home: Path) -> Any:
     if command == "inventory":
         output = io.TextIOWrapper(open(sys.stdout.fileno(), "wb", closefd=False), "utf-8")  # noqa: SIM115
         with output:
-            return inventory.take_inventory(request["rules"], output if request["fingerprints"] else None)
+            return inventory.take_inventory(
+                request["rules"], output if request["fingerprints"] else None
+            )
     if command == "metadata":
         with tempfile.TemporaryDirectory() as folder:
             project, env = home / "source" / request["subdirectory"], os.environ | request["env"]
             hook = "prepare_metadata_for_build_wheel"
             try:
-                backend.call_hook(hook, project, Path(folder), request["system"], home / "tools", env)
+                backend.call_hook(
+                    hook, project, Path(folder), request["system"], home / "tools", env
+                )
             except subprocess.CalledProcessError:
                 return None  # the backend has said why on standard error
             return backend.built_metadata(Path(folder))

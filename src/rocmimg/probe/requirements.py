@@ -48,9 +48,13 @@ def _parse(line: str) -> Requirement | None:
         return None
 
 
-def applies(requirement: Requirement, markers: Mapping[str, str], extras: Collection[str] = ()) -> bool:
+def applies(
+    requirement: Requirement, markers: Mapping[str, str], extras: Collection[str] = ()
+) -> bool:
     marker = requirement.marker
-    return marker is None or any(marker.evaluate({**markers, "extra": extra}) for extra in ("", *extras))
+    return marker is None or any(
+        marker.evaluate({**markers, "extra": extra}) for extra in ("", *extras)
+    )
 
 
 def as_release(version: str) -> str:

@@ -12,7 +12,12 @@ def bill_of_materials() -> dict[str, Any]:
     components = []
     for name, dist in sorted(installed().items()):
         purl = f"pkg:pypi/{name}@{quote(dist.version)}"
-        component: dict[str, Any] = {"type": "library", "bom-ref": purl, "name": name, "version": dist.version}
+        component: dict[str, Any] = {
+            "type": "library",
+            "bom-ref": purl,
+            "name": name,
+            "version": dist.version,
+        }
         component["purl"] = purl
         if licence := headers(dist.source).get("license-expression"):
             component["licenses"] = [{"expression": licence}]

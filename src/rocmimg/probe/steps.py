@@ -25,7 +25,13 @@ from .fingerprints import stamps, write_snapshot
 MOUNTS = Path("/run/rocmimg")
 SETTINGS_SECRET = Path("/run/secrets/rocmimg")
 CA_SECRET = Path("/run/secrets/ca")
-CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT")
+CA_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "PIP_CERT",
+)
 CHECKOUT_NOTE = "checkout.txt"
 
 
@@ -38,11 +44,18 @@ class Step:
 
     def __init__(self, folder: Path, spec: Mapping[str, Any]) -> None:
         self.folder, self.rules = folder, spec["rules"]
-        settings = json.loads(SETTINGS_SECRET.read_text("utf-8")) if SETTINGS_SECRET.is_file() else {}
+        settings = (
+            json.loads(SETTINGS_SECRET.read_text("utf-8")) if SETTINGS_SECRET.is_file() else {}
+        )
         # The base's own uv settings would change what the lock installs.
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
         jobs = str(min(usable_cpus(), settings.get("jobs", sys.maxsize)))
-        self.env |= {"MAX_JOBS": jobs, "CMAKE_BUILD_PARALLEL_LEVEL": jobs, **settings.get("env", {}), **spec["env"]}
+        self.env |= {
+            "MAX_JOBS": jobs,
+            "CMAKE_BUILD_PARALLEL_LEVEL": jobs,
+            **settings.get("env", {}),
+            **spec["env"],
+        }
         if CA_SECRET.is_file():
             self.env |= dict.fromkeys(CA_VARIABLES, str(CA_SECRET))
 
@@ -61,13 +74,22 @@ class Step:
 
     def _uv_install(self, *arguments: str | Path) -> None:
         self._uv_pip(
-            "install", "--no-deps", "--only-binary=:all:", "--compile-bytecode", "--link-mode=copy", *arguments
+            "install",
+            "--no-deps",
+            "--only-binary=:all:",
+            "--compile-bytecode",
+            "--link-mode=copy",
+            *arguments,
         )
 
     def apt(self, packages: list[str]) -> None:
         self.env["DEBIAN_FRONTEND"] = "noninteractive"
         # As root, because apt's own user cannot read the secret.
-        trust = [f"-oAcquire::https::CaInfo={CA_SECRET}", "-oAPT::Sandbox::User=root"] if CA_SECRET.is_file() else []
+        trust = (
+            [f"-oAcquire::https::CaInfo={CA_SECRET}", "-oAPT::Sandbox::User=root"]
+            if CA_SECRET.is_file()
+            else []
+        )
         self._run("apt-get", *trust, "update")
         self._run("apt-get", *trust, "install", "--yes", "--no-install-recommends", "--", *packages)
         self._run("apt-get", "clean")
@@ -88,9 +110,18 @@ class Step:
         if target:
             Path(target).mkdir(parents=True, exist_ok=True)
         if (self.folder / requirements).read_text("utf-8").strip():
-            self._uv_install("--require-hashes", *into, "--requirements", self.folder / requirements)
+            self._uv_install(
+                "--require-hashes", *into, "--requirements", self.folder / requirements
+            )
 
-    def build(self, package: Mapping[str, Any], source: str, tools: str, output: str, editable: bool = False) -> None:
+    def build(
+        self,
+        package: Mapping[str, Any],
+        source: str,
+        tools: str,
+        output: str,
+        editable: bool = False,
+    ) -> None:
         """Build a wheel from a folder or an archive, and hold it to what the plan was told."""
         with tempfile.TemporaryDirectory() as scratch:
             root = self.folder / source
@@ -98,11 +129,20 @@ class Step:
                 root = _unpack(root, Path(scratch))
             hook = "build_editable" if editable else "build_wheel"
             project = root / package["subdirectory"]
-            call_hook(hook, project, Path(output), package["system"], Path(tools), self.env | package["env"])
+            call_hook(
+                hook,
+                project,
+                Path(output),
+                package["system"],
+                Path(tools),
+                self.env | package["env"],
+            )
         built = HeaderParser().parsestr(built_metadata(Path(output)))
         name, version = canonical(built["Name"]), built["Version"]
         expected = package["version"]
-        if name != package["name"] or (expected and version.partition("+")[0] != expected.partition("+")[0]):
+        if name != package["name"] or (
+            expected and version.partition("+")[0] != expected.partition("+")[0]
+        ):
             raise StepError(
                 f"the wheel is {name} {version}, but the plan was made for {package['name']} {expected or ''}. "
                 "Correct its `name` or `version` in the recipe."
@@ -114,14 +154,21 @@ class Step:
         paths = [self.folder / folder for folder in folders]
         names = [canonical(next(path.glob("*.whl")).name.partition("-")[0]) for path in paths]
         # By name: a wheel installed by path would leave a dead address in `pip freeze`.
-        self._uv_install("--no-index", "--reinstall", *(f"--find-links={path}" for path in paths), *names)
+        self._uv_install(
+            "--no-index", "--reinstall", *(f"--find-links={path}" for path in paths), *names
+        )
         for name, path in zip(names, paths, strict=True):
             if (path / CHECKOUT_NOTE).exists():
                 _mark_editable(name, (path / CHECKOUT_NOTE).read_text("utf-8"))
 
     def unpack(self, archive: str, target: str) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            shutil.copytree(_unpack(self.folder / archive, Path(scratch)), target, symlinks=True, dirs_exist_ok=True)
+            shutil.copytree(
+                _unpack(self.folder / archive, Path(scratch)),
+                target,
+                symlinks=True,
+                dirs_exist_ok=True,
+            )
 
     def copy(self, file: str, target: str) -> None:
         Path(target).mkdir(parents=True, exist_ok=True)
@@ -132,7 +179,16 @@ class Step:
             shutil.rmtree(path)
 
     def patch(self, file: str, directory: str) -> None:
-        self._run("patch", "-p1", "--batch", "--forward", "--fuzz=0", "-i", self.folder / file, cwd=directory)
+        self._run(
+            "patch",
+            "-p1",
+            "--batch",
+            "--forward",
+            "--fuzz=0",
+            "-i",
+            self.folder / file,
+            cwd=directory,
+        )
 
     def shell(self, script: str) -> None:
         self._run("bash", "-euo", "pipefail", "-c", script)
@@ -151,7 +207,9 @@ class Step:
 
 def _mark_editable(name: str, url: str) -> None:
     info = Path(installed()[name].info)
-    (info / "direct_url.json").write_text(json.dumps({"url": url, "dir_info": {"editable": True}}), "utf-8")
+    (info / "direct_url.json").write_text(
+        json.dumps({"url": url, "dir_info": {"editable": True}}), "utf-8"
+    )
     with (info / "RECORD").open("a", encoding="utf-8") as record:
         record.write(f"{info.name}/direct_url.json,,\n")
 
@@ -168,14 +226,22 @@ def _unpack(archive: Path, scratch: Path) -> Path:
 
 def run_step(folder: Path, spec: Mapping[str, Any]) -> None:
     step = Step(folder, spec)
-    watched = [dist for name, dist in installed().items() if name in spec["watch"]] if spec["watch"] else []
+    watched = (
+        [dist for name, dist in installed().items() if name in spec["watch"]]
+        if spec["watch"]
+        else []
+    )
     before = {dist.name: stamps(dist.files(), step.rules) for dist in watched}
     for action in spec["actions"]:
         try:
             getattr(step, action["do"])(**action["with"])
         except subprocess.CalledProcessError as error:
-            program = "the build backend" if error.cmd[0] == sys.executable else Path(error.cmd[0]).name
-            raise StepError(f"{spec['title']}: {program} exited with status {error.returncode}") from None
+            program = (
+                "the build backend" if error.cmd[0] == sys.executable else Path(error.cmd[0]).name
+            )
+            raise StepError(
+                f"{spec['title']}: {program} exited with status {error.returncode}"
+            ) from None
         except (OSError, StepError) as error:
             raise StepError(f"{spec['title']}: {error}") from None
     for name, files in before.items():

@@ -23,7 +23,9 @@ from rocmimg.system.textfiles import parse_toml, read_text
 
 _INDEXES = "a project's own indexes serve CUDA builds; the host's index settings are used"
 DISCARDED_UV_KEYS = {
-    **dict.fromkeys(("index", "index-url", "extra-index-url", "find-links", "index-strategy", "pip"), _INDEXES),
+    **dict.fromkeys(
+        ("index", "index-url", "extra-index-url", "find-links", "index-strategy", "pip"), _INDEXES
+    ),
     "torch-backend": "torch comes from the base",
     "prerelease": "it would let in pre-releases of everything; an explicit pin on one still works",
     "exclude-dependencies": "it would make installs skip a package in silence; the recipe has `drop`",
@@ -48,7 +50,9 @@ class Pruned:
         import tomlkit
 
         document = tomlkit.parse(self.unedited)
-        for (*parents, last), value in reversed(self.edits):  # from the end, so that indexes stay true
+        for (*parents, last), value in reversed(
+            self.edits
+        ):  # from the end, so that indexes stay true
             container: Any = document
             for key in parents:
                 container = container[key]
@@ -65,7 +69,8 @@ def prune_path(path: Path) -> Pruned:
         manifest, listed = Manifest(path, path), path / "requirements.txt"
         if not manifest.path.exists() and not listed.exists():
             raise InputError(
-                f"{path} has no pyproject.toml or requirements.txt", "Name a manifest; a setup.py cannot be pruned."
+                f"{path} has no pyproject.toml or requirements.txt",
+                "Name a manifest; a setup.py cannot be pruned.",
             )
         path = listed if listed.exists() and not manifest.is_static else manifest.path
         path = next(iter(manifest.files_for(None)), path)
@@ -74,14 +79,25 @@ def prune_path(path: Path) -> Pruned:
         return prune_file(path, rules)
     # Left as they are, included files would bring the CUDA builds back in.
     files = list(requirements_file.walk(path, Path(path.absolute().anchor)))
-    lines = [line for _, lines, constraining in files if not constraining for line in lines if line.kind != "include"]
+    lines = [
+        line
+        for _, lines, constraining in files
+        if not constraining
+        for line in lines
+        if line.kind != "include"
+    ]
     limits = [line for _, lines, constraining in files if constraining for line in lines]
     pruned = prune_lines(lines, path.name, rules)
     for _, change in prune_lines(limits, path.name, rules).changes:
         pruned.changes.append(
             (
                 "-c",
-                replace(change, action=KEPT, reason="it is in a constraints file: prune that file too", warning=True),
+                replace(
+                    change,
+                    action=KEPT,
+                    reason="it is in a constraints file: prune that file too",
+                    warning=True,
+                ),
             )
         )
     return pruned
@@ -98,7 +114,15 @@ def prune_lines(lines: list[Line], place: str, rules: Rules) -> Pruned:
     for line in lines:
         if line.kind == "index":
             changes.append(
-                (place, Finding(DROPPED, line.value.split()[0].partition("=")[0], redact(line.value), _INDEXES))
+                (
+                    place,
+                    Finding(
+                        DROPPED,
+                        line.value.split()[0].partition("=")[0],
+                        redact(line.value),
+                        _INDEXES,
+                    ),
+                )
             )
             continue
         verdict = rules.decide(line.requirement) if line.requirement else None
@@ -116,13 +140,21 @@ def prune_pyproject(text: str, path: Path, rules: Rules) -> Pruned:
     own_name = canonicalize_name(lookup(table, ("project", "name"), str, path))
     for place, entries in requirement_lists(table, path):
         for index, entry in enumerate(entries):
-            requirement = parse_requirement(entry, f"{path}: {'.'.join(place)}") if isinstance(entry, str) else None
+            requirement = (
+                parse_requirement(entry, f"{path}: {'.'.join(place)}")
+                if isinstance(entry, str)
+                else None
+            )
             if requirement is None or name_of(requirement) == own_name:
                 continue
-            verdict = (rules.for_building if place[0] == "build-system" else rules).decide(requirement)
+            verdict = (rules.for_building if place[0] == "build-system" else rules).decide(
+                requirement
+            )
             if verdict.finding.action != KEPT:
                 pruned.changes.append((".".join(place), verdict.finding))
-                pruned.edits.append(((*place, index), str(verdict.written) if verdict.written else None))
+                pruned.edits.append(
+                    ((*place, index), str(verdict.written) if verdict.written else None)
+                )
 
     def discard(place: tuple[str | int, ...], name: str, reason: str) -> None:
         subject = ".".join(str(part) for part in ("tool", "uv", *place[:2]))
@@ -134,7 +166,11 @@ def prune_pyproject(text: str, path: Path, rules: Rules) -> Pruned:
             discard((key,), f"tool.uv.{key}", DISCARDED_UV_KEYS[key])
     for key, value in lookup(table, ("tool", "uv", "sources"), dict, path).items():
         _prune_source(
-            key, source_entries(value, key, path), parse_requirement(key, f"{path}: tool.uv.sources"), rules, discard
+            key,
+            source_entries(value, key, path),
+            parse_requirement(key, f"{path}: tool.uv.sources"),
+            rules,
+            discard,
         )
     return pruned
 

@@ -31,7 +31,11 @@ def by_name(lines: Iterable[str]) -> dict[str, Requirement]:
 
 def shown(requirement: Requirement) -> str:
     """One spelling for each requirement, without its marker or credentials."""
-    extras = f"[{','.join(sorted(map(canonicalize_name, requirement.extras)))}]" if requirement.extras else ""
+    extras = (
+        f"[{','.join(sorted(map(canonicalize_name, requirement.extras)))}]"
+        if requirement.extras
+        else ""
+    )
     return (
         name_of(requirement)
         + extras
@@ -68,7 +72,9 @@ class Rules:
     @cached_property
     def for_building(self) -> Rules:
         """Build requirements go on a temporary path, so the recipe's pins for the image do not concern them."""
-        return Rules(self.recipe.model_copy(update={"add": [], "no_deps": [], "override": []}), self.provided)
+        return Rules(
+            self.recipe.model_copy(update={"add": [], "no_deps": [], "override": []}), self.provided
+        )
 
     @cached_property
     def no_deps(self) -> dict[str, Requirement]:
@@ -80,14 +86,18 @@ class Rules:
         reasons = dict.fromkeys(self.recipe.drop, "the recipe drops it")
         reasons |= dict.fromkeys(self.recipe.remove, "the recipe removes it")
         return reasons | (
-            {"flash-attn": 'the recipe has flash-attn = "none"'} if self.recipe.flash_attn == "none" else {}
+            {"flash-attn": 'the recipe has flash-attn = "none"'}
+            if self.recipe.flash_attn == "none"
+            else {}
         )
 
     def decide(self, requirement: Requirement) -> Verdict:
         name, policy = name_of(requirement), load_policy()
 
         def drop(reason: str, wanted: Requirement | None = None, warning: bool = False) -> Verdict:
-            return Verdict(Finding(DROPPED, name, shown(requirement), reason, warning), None, wanted)
+            return Verdict(
+                Finding(DROPPED, name, shown(requirement), reason, warning), None, wanted
+            )
 
         if name in self.dropped:
             return drop(self.dropped[name])
@@ -100,7 +110,9 @@ class Rules:
                 version, changed(requirement, _public(requirement)), protected=True
             ):
                 return drop(
-                    f"{supplier} {version}, but the project asks for {requirement.specifier}", bare, warning=True
+                    f"{supplier} {version}, but the project asks for {requirement.specifier}",
+                    bare,
+                    warning=True,
                 )
             return drop(f"{supplier} {version}", bare)
         if name in policy.cuda_only and name not in self.recipe.allow_cuda:
@@ -118,11 +130,17 @@ class Rules:
         if name in self.no_deps:
             # Left in the manifest, it would make `pip install -e .` fetch those dependencies after all.
             return Verdict(
-                Finding(OVERRIDDEN, name, shown(requirement), "installed without its dependencies"), None, wanted
+                Finding(OVERRIDDEN, name, shown(requirement), "installed without its dependencies"),
+                None,
+                wanted,
             )
         if shown(wanted) == shown(requirement):
-            return Verdict(Finding(KEPT, name, shown(requirement), NO_OBJECTION), requirement, requirement)
-        written = changed(wanted, str(wanted.specifier), wanted.url and without_credentials(wanted.url))
+            return Verdict(
+                Finding(KEPT, name, shown(requirement), NO_OBJECTION), requirement, requirement
+            )
+        written = changed(
+            wanted, str(wanted.specifier), wanted.url and without_credentials(wanted.url)
+        )
         return Verdict(Finding(OVERRIDDEN, name, shown(requirement), reason), written, wanted)
 
 

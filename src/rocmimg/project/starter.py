@@ -35,16 +35,21 @@ def write_recipe(
     return file
 
 
-def propose_recipe(folder: Path, extras: Sequence[str] = (), archs: Sequence[str] = (), base: str | None = None) -> str:
+def propose_recipe(
+    folder: Path, extras: Sequence[str] = (), archs: Sequence[str] = (), base: str | None = None
+) -> str:
     manifest, policy = Manifest(folder, folder), load_policy()
     if not manifest.installable and not (folder / "requirements.txt").is_file():
         raise InputError(
-            f"{folder} has no [project] table, setup.py or requirements.txt", "Run this in a Python project."
+            f"{folder} has no [project] table, setup.py or requirements.txt",
+            "Run this in a Python project.",
         )
     chosen: list[str] = [canonicalize_name(extra) for extra in extras]
     needs = {name_of(requirement) for requirement in _requirements(manifest, chosen)}
     catalogue = read_toml(CONSTRAINTS / "bases.toml")["base"]
-    entry = next((entry for entry in catalogue if needs.intersection(entry["needs"])), catalogue[-1])
+    entry = next(
+        (entry for entry in catalogue if needs.intersection(entry["needs"])), catalogue[-1]
+    )
 
     wanted = list(dict.fromkeys(map(policy.arch, archs))) or list(entry["images"])
     if base:
@@ -53,7 +58,10 @@ def propose_recipe(folder: Path, extras: Sequence[str] = (), archs: Sequence[str
         raise InputError(f"the catalogue has no base for {unknown[0]}", "Pass --base IMAGE.")
     # What a user's own base holds is not known here; `plan` will say.
     lacking = (
-        set() if base else {name for name in needs if policy.base_only(name)} - {*entry["has"], *policy.triton_names}
+        set()
+        if base
+        else {name for name in needs if policy.base_only(name)}
+        - {*entry["has"], *policy.triton_names}
     )
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
@@ -65,7 +73,11 @@ def propose_recipe(folder: Path, extras: Sequence[str] = (), archs: Sequence[str
     return environment.get_template("rocmimg.toml.j2").render(
         name=project_name(folder),
         extras=chosen,
-        other_extras=[extra for extra in manifest.extras if extra not in chosen and re.fullmatch(r"[\w-]+", extra)],
+        other_extras=[
+            extra
+            for extra in manifest.extras
+            if extra not in chosen and re.fullmatch(r"[\w-]+", extra)
+        ],
         today=datetime.datetime.now(datetime.timezone.utc).date(),
         imports=_own_module(manifest) or ["torch"],
         triton_flash_attn="flash-attn" in (needs if base else lacking),
@@ -86,14 +98,22 @@ def _requirements(manifest: Manifest, extras: list[str]) -> Iterator[Requirement
             if setup.is_file()
             else None
         )
-        yield from map(Requirement, re.findall(r"""["']([A-Za-z]\w*(?:-\w+)*)""", listed[1]) if listed else ())
+        yield from map(
+            Requirement, re.findall(r"""["']([A-Za-z]\w*(?:-\w+)*)""", listed[1]) if listed else ()
+        )
     pending = manifest.requirements("project", "dependencies")
     seen: set[str] = set()
-    pending += [Requirement(f"{manifest.name}[{','.join(extras)}]")] if manifest.is_static and manifest.name else []
+    pending += (
+        [Requirement(f"{manifest.name}[{','.join(extras)}]")]
+        if manifest.is_static and manifest.name
+        else []
+    )
     for requirement in pending:
         yield requirement
         for extra in (
-            set(map(canonicalize_name, requirement.extras)) - seen if name_of(requirement) == manifest.name else ()
+            set(map(canonicalize_name, requirement.extras)) - seen
+            if name_of(requirement) == manifest.name
+            else ()
         ):
             require_extras(name_of(requirement), [extra], manifest.extras)
             seen.add(extra)
@@ -106,5 +126,11 @@ def _requirements(manifest: Manifest, extras: list[str]) -> Iterator[Requirement
 
 def _own_module(manifest: Manifest) -> list[str]:
     module = (manifest.name or manifest.folder.name).replace("-", "_")
-    places = [f"{parent}{module}{suffix}" for parent in ("", "src/") for suffix in ("/__init__.py", ".py")]
-    return [module] if module.isidentifier() and any((manifest.folder / place).is_file() for place in places) else []
+    places = [
+        f"{parent}{module}{suffix}" for parent in ("", "src/") for suffix in ("/__init__.py", ".py")
+    ]
+    return (
+        [module]
+        if module.isidentifier() and any((manifest.folder / place).is_file() for place in places)
+        else []
+    )

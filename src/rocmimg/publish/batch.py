@@ -44,7 +44,12 @@ class Outcome:
         """A build that failed outside the checks must not look like an empty, green suite."""
         if self.error is None or (self.report and self.report.failed):
             return self.report
-        return Report([*(self.report.checks if self.report else ()), CheckResult("build", "failed", str(self.error))])
+        return Report(
+            [
+                *(self.report.checks if self.report else ()),
+                CheckResult("build", "failed", str(self.error)),
+            ]
+        )
 
     def to_json(self) -> dict[str, Any]:
         report = self.report.to_json() if self.report else {"checks": [], "notice": None}
@@ -60,22 +65,33 @@ class Outcome:
         }
 
 
-def expand(targets: Sequence[str], archs: Sequence[str], everything: bool = False) -> list[tuple[Target, str]]:
+def expand(
+    targets: Sequence[str], archs: Sequence[str], everything: bool = False
+) -> list[tuple[Target, str]]:
     """Every target on every arch; with no arch, on those that its recipe lists.
 
     A target that was named must have each arch. One that `everything` brought in is left out where it does not.
     """
     if not targets and not everything:
-        raise InputError("there is nothing to build", "Name a stack, a recipe or a project folder, or pass --all.")
+        raise InputError(
+            "there is nothing to build",
+            "Name a stack, a recipe or a project folder, or pass --all.",
+        )
     wanted = list(dict.fromkeys(map(load_policy().arch, archs)))
     pairs = []
     for name in dict.fromkeys([*targets, *(builtin_recipes() if everything else ())]):
         target = load_target(name)
         if not wanted and not target.archs:
             raise InputError(f"{target.label} lists no arch", "Pass --arch, such as --arch gfx942.")
-        pairs += [(target, arch) for arch in wanted or target.archs if name in targets or arch in target.archs]
+        pairs += [
+            (target, arch)
+            for arch in wanted or target.archs
+            if name in targets or arch in target.archs
+        ]
     if not pairs:
-        raise InputError(f"no built-in stack has {', '.join(wanted)}", "`rocmimg list` shows their archs.")
+        raise InputError(
+            f"no built-in stack has {', '.join(wanted)}", "`rocmimg list` shows their archs."
+        )
     return pairs
 
 
@@ -88,12 +104,17 @@ def _current_base_digest(job: Job) -> str | None:
         return None
     if pinned := job.locks.base_digest or base.digest:
         return pinned
-    if job.engine.inspect(job.order.base_name) and obtain(job.engine, job.order.base_name, job.progress).is_only_here:
+    if (
+        job.engine.inspect(job.order.base_name)
+        and obtain(job.engine, job.order.base_name, job.progress).is_only_here
+    ):
         return None
     try:
         return Client(base.registry, job.progress).digest(base)
     except ServiceError as error:  # the engine may have a mirror or a proxy that we lack
-        job.progress.warn(f"cannot look up {base}, so {job.engine.name}'s copy of it is used: {error}")
+        job.progress.warn(
+            f"cannot look up {base}, so {job.engine.name}'s copy of it is used: {error}"
+        )
         return None
 
 
@@ -132,7 +153,9 @@ def build_one(target: Target, arch: str, options: Options, progress: Progress) -
         published = []
         if _may_be_skipped(job):
             # Should it come to a build, it is on the base that was hashed, whatever this machine has under that tag.
-            job = Job(target, arch, replace(options, base_digest=_current_base_digest(job)), progress)
+            job = Job(
+                target, arch, replace(options, base_digest=_current_base_digest(job)), progress
+            )
             published = _published_tags(job)
         if published:
             outcome.status, outcome.tags = SKIPPED, published
@@ -140,7 +163,11 @@ def build_one(target: Target, arch: str, options: Options, progress: Progress) -
             if options.push and options.registry:
                 from rocmimg.publish.publishing import warn_of_large_base
 
-                warn_of_large_base(Reference.parse(job.order.base_name), options.registry.partition("/")[0], progress)
+                warn_of_large_base(
+                    Reference.parse(job.order.base_name),
+                    options.registry.partition("/")[0],
+                    progress,
+                )
             for warning in job.resolve().plan.warnings:
                 progress.warn(warning)
             outcome.log = log_path(job.order)
@@ -150,7 +177,12 @@ def build_one(target: Target, arch: str, options: Options, progress: Progress) -
                 from rocmimg.publish.publishing import push
 
                 outcome.tags = push(
-                    job.engine, built.id, options.registry, progress, options.remote_tags, not options.no_moving_tag
+                    job.engine,
+                    built.id,
+                    options.registry,
+                    progress,
+                    options.remote_tags,
+                    not options.no_moving_tag,
                 )
             outcome.status = PUSHED if options.push else BUILT
     except Exception as error:  # whatever it is, the other images still get their turn
@@ -161,15 +193,22 @@ def build_one(target: Target, arch: str, options: Options, progress: Progress) -
 
 
 def build_all(
-    pairs: Sequence[tuple[Target, str]], options: Options, progress_for: Callable[[str], Progress], jobs: int = 1
+    pairs: Sequence[tuple[Target, str]],
+    options: Options,
+    progress_for: Callable[[str], Progress],
+    jobs: int = 1,
 ) -> list[Outcome]:
     if len(pairs) > 1 and (options.tags or options.lock):
         raise InputError(
-            "--tag and --lock name one image's, but several are being built", "Use --registry, or build one."
+            "--tag and --lock name one image's, but several are being built",
+            "Use --registry, or build one.",
         )
     options = options.with_registry()
     if jobs == 1 or len(pairs) == 1:
-        return [build_one(target, arch, options, progress_for(f"{target.name}/{arch}")) for target, arch in pairs]
+        return [
+            build_one(target, arch, options, progress_for(f"{target.name}/{arch}"))
+            for target, arch in pairs
+        ]
     with process.thread_pool(jobs) as pool:
         futures = [
             pool.submit(build_one, target, arch, options, progress_for(f"{target.name}/{arch}"))

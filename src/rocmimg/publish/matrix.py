@@ -20,7 +20,12 @@ Pairs = Sequence[tuple[Target, str]]
 def github(pairs: Pairs) -> dict[str, Any]:
     return {
         "include": [
-            {"name": target.name, "target": target.argument, "arch": arch, "smoke": "smoke" in target.table}
+            {
+                "name": target.name,
+                "target": target.argument,
+                "arch": arch,
+                "smoke": "smoke" in target.table,
+            }
             for target, arch in pairs
         ]
     }
@@ -32,7 +37,11 @@ def buildkite(pairs: Pairs, flags: Sequence[str]) -> dict[str, Any]:
         command = shlex.join(["rocmimg", "build", f"--arch={arch}", *flags, "--", target.argument])
         # Buildkite expands $NAME on upload, and reads $$ as $.
         steps.append(
-            {"label": f"{target.name} {arch}", "key": _key(target, arch), "command": command.replace("$", "$$")}
+            {
+                "label": f"{target.name} {arch}",
+                "key": _key(target, arch),
+                "command": command.replace("$", "$$"),
+            }
         )
     return {"steps": steps}
 
@@ -48,7 +57,11 @@ def bake(pairs: Pairs, options: Options, folder: Path, progress: Progress) -> di
     for job in jobs:
         key = _key(job.target, job.arch)
         rendered = job.render_to(folder / key)
-        entry: dict[str, Any] = {"context": literal(folder / key), "tags": rendered.tags, "platforms": [PLATFORM]}
+        entry: dict[str, Any] = {
+            "context": literal(folder / key),
+            "tags": rendered.tags,
+            "platforms": [PLATFORM],
+        }
         entry["secret"] = list(map(literal, rendered.secrets))
         targets[key] = entry | ({"network": job.options.network} if job.options.network else {})
     return {"group": {"default": {"targets": list(targets)}}, "target": targets}

@@ -65,7 +65,9 @@ def warn_of_large_base(base: Reference, registry: str, progress: Progress) -> No
         return
     if image and (largest := max(image.layer_sizes, default=0)) > limit:
         refusal = f"{registry} refuses any over {limit / 1e9:g} GB, so the push will fail"
-        progress.warn(f"{base} has a layer of {gigabytes(largest)}, and {refusal}. Choose another registry.")
+        progress.warn(
+            f"{base} has a layer of {gigabytes(largest)}, and {refusal}. Choose another registry."
+        )
 
 
 def push(
@@ -79,7 +81,9 @@ def push(
     """Push to the registry's immutable and moving tags, and to `tags`. Returns what is now published."""
     image = engine.require(name)
     if labels.INPUTS not in image.labels:
-        raise InputError(f"rocmimg did not build {name}", "Use `rocmimg verify`, and the engine's own push.")
+        raise InputError(
+            f"rocmimg did not build {name}", "Use `rocmimg verify`, and the engine's own push."
+        )
     if is_own_build(image.id):
         report, inputs = read_image_report(engine, image.id), image.labels[labels.INPUTS]
     else:
@@ -87,7 +91,10 @@ def push(
         report, inputs = verify_image(engine, name, progress=progress), image.id
     require_publishable(report)
     image = _labelled(
-        engine, image, {labels.NOT_CHECKED: ",".join(report.not_checked), labels.INPUTS: inputs}, progress
+        engine,
+        image,
+        {labels.NOT_CHECKED: ",".join(report.not_checked), labels.INPUTS: inputs},
+        progress,
     )
 
     def send(reference: Reference) -> None:
@@ -99,7 +106,9 @@ def push(
         send(Reference.parse(tag))
     if not registry:
         return list(tags)
-    immutable, moving = published_names(registry, image.labels[labels.NAME], image.labels[labels.ARCH], inputs)
+    immutable, moving = published_names(
+        registry, image.labels[labels.NAME], image.labels[labels.ARCH], inputs
+    )
     digest = published_digest(immutable, progress, pushing=True)
     if not digest:
         send(immutable)
@@ -123,7 +132,9 @@ def published_digest(immutable: Reference, progress: Progress, *, pushing: bool)
         return client.digest(immutable)
     except AccessError as error:
         if pushing:
-            client.require_push_access(immutable)  # a bad login should fail now, and not after the build
+            client.require_push_access(
+                immutable
+            )  # a bad login should fail now, and not after the build
         else:
             progress.warn(f"{immutable} counts as not published: {error}")
         return None
@@ -142,7 +153,9 @@ def _explaining_a_fixed_tag(moving: Reference, immutable: Reference) -> Iterator
         yield
     except ServiceError as error:
         hint = "If the repository's tags are immutable, pass --no-moving-tag. Otherwise try again."
-        raise ServiceError(f"{immutable} is published, but {moving} could not be moved to it: {error}", hint) from error
+        raise ServiceError(
+            f"{immutable} is published, but {moving} could not be moved to it: {error}", hint
+        ) from error
 
 
 def _labelled(engine: Engine, image: Image, wanted: dict[str, str], progress: Progress) -> Image:

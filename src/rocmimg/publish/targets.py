@@ -18,7 +18,13 @@ from rocmimg.registry.pulling import list_published
 
 
 def push_target(
-    target: str, arch: str | None, registry: str | None, engine: str | None, progress: Progress, *, moving_tag: bool
+    target: str,
+    arch: str | None,
+    registry: str | None,
+    engine: str | None,
+    progress: Progress,
+    *,
+    moving_tag: bool,
 ) -> list[str]:
     """Publish a local image, and return its published names. With no registry set, one in its own name serves."""
     stack = stack_name(target)

@@ -62,7 +62,8 @@ class Target:
             if arch not in bases:
                 has = f"; it has {', '.join(bases)}" if bases else ""
                 raise InputError(
-                    f"{self.label} names no base for {arch}{has}", "Pass --base IMAGE, or add one to [base]."
+                    f"{self.label} names no base for {arch}{has}",
+                    "Pass --base IMAGE, or add one to [base].",
                 )
             table["base"] = bases[arch]
         recipe = _validated(table, self.label)
@@ -77,7 +78,9 @@ def load_target(target: str) -> Target:
         return Target(_read_chain(builtin[target], ()), target, Path.cwd(), target)
     if not path.exists():
         hint = f"Name a recipe file, a project folder, or one of: {', '.join(builtin)}."
-        raise InputError(f"there is no stack, file or folder {target!r}.{nearest(target, builtin)}", hint)
+        raise InputError(
+            f"there is no stack, file or folder {target!r}.{nearest(target, builtin)}", hint
+        )
     path = path.resolve()
     if path.name in ("pyproject.toml", "requirements.txt"):
         path = path.parent
@@ -98,9 +101,14 @@ def source_from_flag(text: str) -> dict[str, str]:
     if re.match(r"https?://.*\.(tar(\.\w+)?|tgz|zip|whl)$", text):
         return {"url": text}
     # The first @ may belong to the user in git@host:path or https://user@host/path.
-    match = re.fullmatch(r"((?:\w+://[^/]*/|[\w.-]+@[\w.-]+:)?[^@]+)@([^@:]+)", text.removeprefix("git+"))
+    match = re.fullmatch(
+        r"((?:\w+://[^/]*/|[\w.-]+@[\w.-]+:)?[^@]+)@([^@:]+)", text.removeprefix("git+")
+    )
     if match and not re.fullmatch(r"\w+:/+[^/]*", match[1]):
-        return {"git": str(Path(match[1]).resolve()) if Path(match[1]).exists() else match[1], "rev": match[2]}
+        return {
+            "git": str(Path(match[1]).resolve()) if Path(match[1]).exists() else match[1],
+            "rev": match[2],
+        }
     hint = "Give a folder, an archive, a git address as URL@REF, or pypi:NAME==VERSION."
     raise InputError(f"--source {text!r} does not exist", hint)
 
@@ -115,10 +123,15 @@ def project_name(folder: Path) -> str:
 def _read_chain(file: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if file in children or len(children) > MAX_EXTENDS:
         chain = " -> ".join(path.name for path in (*children, file))
-        raise InputError(f"`extends` goes in a circle, or more than {MAX_EXTENDS} deep: {chain}", "Remove one link.")
+        raise InputError(
+            f"`extends` goes in a circle, or more than {MAX_EXTENDS} deep: {chain}",
+            "Remove one link.",
+        )
     table = read_toml(file)
     if not table:
-        raise InputError(f"{file} is empty", "Run `rocmimg init` to start a recipe, or delete the file.")
+        raise InputError(
+            f"{file} is empty", "Run `rocmimg init` to start a recipe, or delete the file."
+        )
     problems = _name_archs(table)
     _validated(table, str(file), problems)
     _anchor_paths(table, file.parent)
@@ -127,7 +140,9 @@ def _read_chain(file: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     builtin = builtin_recipes()
     parent_file = builtin.get(parent) or (file.parent / parent).resolve()
     if not parent_file.is_file():
-        _raise_all(str(file), [f"extends: there is no stack or file {parent!r}.{nearest(parent, builtin)}"])
+        _raise_all(
+            str(file), [f"extends: there is no stack or file {parent!r}.{nearest(parent, builtin)}"]
+        )
     inherited = _read_chain(parent_file, (*children, file))
     inherited.pop("tested", None)
     return merge(inherited, table) | {"reset": []}
@@ -150,9 +165,15 @@ def _name_archs(table: dict[str, Any]) -> list[str]:
 
 
 def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
-    places = [(table, "template"), (table.get("source", {}), "path"), (table.get("source", {}), "git")]
+    places = [
+        (table, "template"),
+        (table.get("source", {}), "path"),
+        (table.get("source", {}), "git"),
+    ]
     for settings in (table, *table.get("arch", {}).values()):
-        places += [(entry, key) for entry in settings.get("components", []) for key in ("path", "git")]
+        places += [
+            (entry, key) for entry in settings.get("components", []) for key in ("path", "git")
+        ]
         places += [(entry, "file") for entry in settings.get("patches", [])]
     for entry, key in places:
         if key in entry and (key != "git" or ":" not in entry[key]):
@@ -191,24 +212,33 @@ def _describe(problem: Mapping[str, Any], table: dict[str, Any]) -> str | None:
     if problem["type"] == "extra_forbidden":
         owner = next((_TABLES[part] for part in reversed(place[:-1]) if part in _TABLES), None)
         key = str(place[-1])
-        suggestion = nearest(key.lower(), _keys(owner or (Recipe if len(place) == 1 else model.Settings)))
+        suggestion = nearest(
+            key.lower(), _keys(owner or (Recipe if len(place) == 1 else model.Settings))
+        )
         if owner and key in _keys(Recipe):
             suggestion = " Top-level keys must come before the first [table]."
         message = f"unknown key.{suggestion}"
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)[1:] + f": {message}"
+    return (
+        "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)[1:]
+        + f": {message}"
+    )
 
 
 def _contradictions(recipe: Recipe) -> Iterator[str]:
     sources: dict[str, model.Source | None] = {"source": recipe.source}
     sources |= {f"components.{entry.name}": entry for entry in recipe.components}
     for place, source in sources.items():
-        origins = [key for key in ORIGINS if getattr(source, key.replace("-", "_"), None) is not None]
+        origins = [
+            key for key in ORIGINS if getattr(source, key.replace("-", "_"), None) is not None
+        ]
         if len(origins) != 1:
             yield f"{place}: give exactly one of git, path, pypi and url"
         elif source and bool(source.git) != bool(source.rev):
             yield f"{place}: `git` and `rev` go together"
     names = [entry.name for entry in recipe.components]
-    yield from (f"components: {name} is given twice" for name in sorted(set(names)) if names.count(name) > 1)
+    yield from (
+        f"components: {name} is given twice" for name in sorted(set(names)) if names.count(name) > 1
+    )
     for number, patch in enumerate(recipe.patches):
         if bool(patch.file) == bool(patch.in_source):
             yield f"patches[{number}]: give exactly one of file and in-source"
@@ -225,4 +255,7 @@ def _contradictions(recipe: Recipe) -> Iterator[str]:
 def _raise_all(label: str, problems: list[str]) -> None:
     if problems:
         lines = "".join(f"\n  {problem}" for problem in problems)
-        raise InputError(f"{label} has {len(problems)} problem(s):{lines}", "docs/recipes.md describes every key.")
+        raise InputError(
+            f"{label} has {len(problems)} problem(s):{lines}",
+            "docs/recipes.md describes every key.",
+        )

@@ -38,7 +38,9 @@ def _requirement(value: str) -> str:
 
 def _image_variable(name: str) -> str:
     if name in DISPLACING_VARIABLES:
-        raise ValueError(f"{name} would switch the seal off; set it when you run the image, if you mean that")
+        raise ValueError(
+            f"{name} would switch the seal off; set it when you run the image, if you mean that"
+        )
     return name
 
 
@@ -52,12 +54,16 @@ _NAME = _matching(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?", "a bare name, wit
 Name = Annotated[str, _NAME, AfterValidator(canonicalize_name)]
 RequirementText = Annotated[str, AfterValidator(_requirement)]
 Line = Annotated[str, _matching(r"[^\x00-\x1f\x7f]*", "a single line of text")]
-Operand = Annotated[str, _matching(r"[^\x00-\x1f\x7f-][^\x00-\x1f\x7f]*", "a line that does not start with a dash")]
+Operand = Annotated[
+    str, _matching(r"[^\x00-\x1f\x7f-][^\x00-\x1f\x7f]*", "a line that does not start with a dash")
+]
 Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name")]
 ImportName = Annotated[str, _matching(r"\w+(\.\w+)*(:\w+(\.\w+)*)?", "a module or module:symbol")]
 ImageName = Annotated[str, _matching(r"[A-Za-z0-9][A-Za-z0-9._:/@-]*", "an image name")]
 AptName = Annotated[str, _matching(r"[a-z0-9][A-Za-z0-9.+:=~*/-]*", "a Debian package")]
-Folder = Annotated[str, _matching(r"(/|\{site-packages\}|\{workdir\})[^\x00-\x1f\x7f]*", "an absolute path")]
+Folder = Annotated[
+    str, _matching(r"(/|\{site-packages\}|\{workdir\})[^\x00-\x1f\x7f]*", "an absolute path")
+]
 Size = Annotated[str, _matching(r"[0-9]+[kmgKMG]", "a size such as 32g")]
 
 

@@ -23,7 +23,9 @@ def _field_docstrings() -> dict[str, dict[str, str]]:
     """By class and key. pydantic can read them too, but it would do so at every start of the tool."""
     return {
         table.name: {
-            ast.unparse(field.target).replace("_", "-"): inspect.cleandoc(ast.literal_eval(after.value))
+            ast.unparse(field.target).replace("_", "-"): inspect.cleandoc(
+                ast.literal_eval(after.value)
+            )
             for field, after in itertools.pairwise(table.body)
             if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
         }

@@ -38,13 +38,20 @@ def _folders(registry: str) -> list[Path]:
 
 def certificates_for(registry: str, bundle: str | None) -> Certificates:
     """Trusts `bundle` or else the usual authorities, those of this machine, and those in the registry's certs.d."""
-    files = [file for folder in _folders(registry) for file in sorted(folder.iterdir()) if os.access(file, os.R_OK)]
+    files = [
+        file
+        for folder in _folders(registry)
+        for file in sorted(folder.iterdir())
+        if os.access(file, os.R_OK)
+    ]
     own = [file for file in files if file.suffix == ".crt"]
     for file in own:
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(file)
         except ssl.SSLError as error:
-            raise InputError(f"{file} is not a certificate in PEM form", "Correct or remove it.") from error
+            raise InputError(
+                f"{file} is not a certificate in PEM form", "Correct or remove it."
+            ) from error
     usual = bundle or requests.utils.DEFAULT_CA_BUNDLE_PATH
     sources = dict.fromkeys([usual, ssl.get_default_verify_paths().cafile or usual, *map(str, own)])
     text = "\n".join(Path(source).read_text("utf-8", "replace") for source in sources)
@@ -52,4 +59,6 @@ def certificates_for(registry: str, bundle: str | None) -> Certificates:
         "authorities", storage.digest(text), lambda new: storage.write_text(new / "ca.pem", text)
     )
     pairs = [(str(file), str(file.with_suffix(".key"))) for file in files if file.suffix == ".cert"]
-    return Certificates(str(folder / "ca.pem"), next((pair for pair in pairs if Path(pair[1]) in files), None))
+    return Certificates(
+        str(folder / "ca.pem"), next((pair for pair in pairs if Path(pair[1]) in files), None)
+    )

@@ -13,11 +13,20 @@ from rocmimg.image.reference import Reference
 from rocmimg.progress import Progress, Unrepeated
 from rocmimg.registry.transport import Transport
 
-INDEXES = ("application/vnd.oci.image.index.v1+json", "application/vnd.docker.distribution.manifest.list.v2+json")
-MANIFESTS = ("application/vnd.oci.image.manifest.v1+json", "application/vnd.docker.distribution.manifest.v2+json")
+INDEXES = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+)
+MANIFESTS = (
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
 # Without all four, some registries report an existing image as unknown.
 _ACCEPT = {"Accept": ", ".join((*INDEXES, *MANIFESTS))}
-CONFIGS = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
+CONFIGS = (
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.container.image.v1+json",
+)
 PLATFORM = ("linux", "amd64")
 MOST_PAGES = 1000
 
@@ -45,7 +54,9 @@ class RemoteImage:
 
 
 class Client:
-    def __init__(self, registry: str, progress: Progress | None = None, pushing: bool = False) -> None:
+    def __init__(
+        self, registry: str, progress: Progress | None = None, pushing: bool = False
+    ) -> None:
         self.transport = Transport(registry, pushing)
         self.progress = Unrepeated(progress or Progress())
 
@@ -54,7 +65,8 @@ class Client:
 
     def _garbled(self, what: str) -> ServiceError:
         return ServiceError(
-            f"{self.transport.registry} sent {what}", "Try again; if it persists, suspect a proxy or the registry."
+            f"{self.transport.registry} sent {what}",
+            "Try again; if it persists, suspect a proxy or the registry.",
         )
 
     def _parsed(self, body: bytes, *claimed: str | None) -> tuple[str, dict[str, Any]]:
@@ -68,7 +80,9 @@ class Client:
 
     @staticmethod
     def _path(reference: Reference) -> str:
-        return f"/v2/{reference.repository}/manifests/{reference.digest or reference.tag or 'latest'}"
+        return (
+            f"/v2/{reference.repository}/manifests/{reference.digest or reference.tag or 'latest'}"
+        )
 
     def digest(self, reference: Reference) -> str | None:
         """By HEAD where possible, which Docker Hub does not count against the pull limit."""
@@ -84,11 +98,18 @@ class Client:
         response = self.transport.request("GET", self._path(reference), _ACCEPT)
         if response is None:
             return None
-        digest, fields = self._parsed(response.content, reference.digest, response.headers.get("Docker-Content-Digest"))
+        digest, fields = self._parsed(
+            response.content, reference.digest, response.headers.get("Docker-Content-Digest")
+        )
         media_type = response.headers.get("Content-Type", "").partition(";")[0].strip()
         if media_type.startswith("application/vnd.") and media_type not in (*INDEXES, *MANIFESTS):
-            raise NotAnImageError(f"{reference} is not an image that we can read, but {media_type}", "Check the name.")
-        if media_type not in (*INDEXES, *MANIFESTS) or fields.get("mediaType", media_type) != media_type:
+            raise NotAnImageError(
+                f"{reference} is not an image that we can read, but {media_type}", "Check the name."
+            )
+        if (
+            media_type not in (*INDEXES, *MANIFESTS)
+            or fields.get("mediaType", media_type) != media_type
+        ):
             raise self._garbled(f"{fields.get('mediaType', 'a body')} as {media_type}")
         return Manifest(digest, media_type, response.content, fields)
 
@@ -99,20 +120,29 @@ class Client:
         try:
             if top.media_type in INDEXES:  # its unknown/unknown entries are attestations
                 platforms = {
-                    (e.get("platform", {}).get("os"), e.get("platform", {}).get("architecture")): e["digest"]
+                    (e.get("platform", {}).get("os"), e.get("platform", {}).get("architecture")): e[
+                        "digest"
+                    ]
                     for e in reversed(top.fields["manifests"])
                 }
                 if PLATFORM not in platforms:
-                    raise NotAnImageError(f"{reference} has no image for {'/'.join(PLATFORM)}", "Check the name.")
+                    raise NotAnImageError(
+                        f"{reference} has no image for {'/'.join(PLATFORM)}", "Check the name."
+                    )
                 manifest = self.manifest(reference.at(platforms[PLATFORM]))
             fields = manifest.fields if manifest else {}
             if (kind := fields["config"].get("mediaType", CONFIGS[0])) not in CONFIGS:
                 raise NotAnImageError(f"{reference} is not an image, but {kind}", "Check the name.")
-            blob = self.transport.request("GET", f"/v2/{reference.repository}/blobs/{fields['config']['digest']}")
+            blob = self.transport.request(
+                "GET", f"/v2/{reference.repository}/blobs/{fields['config']['digest']}"
+            )
             _, config = self._parsed(blob.content if blob else b"", fields["config"]["digest"])
             labels = (config.get("config") or {}).get("Labels") or {}
             return RemoteImage(
-                top.digest, [int(layer["size"]) for layer in fields["layers"]], labels, config.get("created")
+                top.digest,
+                [int(layer["size"]) for layer in fields["layers"]],
+                labels,
+                config.get("created"),
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise self._garbled(f"an incomplete manifest for {reference}") from error
@@ -134,7 +164,9 @@ class Client:
         """Raise AccessError unless the registry lets us begin an upload. Nothing is uploaded."""
         begun = self.transport.request("POST", f"/v2/{reference.repository}/blobs/uploads/")
         if begun is not None and "Location" in begun.headers:
-            with contextlib.suppress(ServiceError):  # not every registry can cancel one; then it expires
+            with contextlib.suppress(
+                ServiceError
+            ):  # not every registry can cancel one; then it expires
                 self.transport.request("DELETE", begun.headers["Location"])
 
     def point(self, tag: Reference, digest: str) -> None:
@@ -145,6 +177,9 @@ class Client:
         path = self._path(replace(tag, digest=None))
         if (
             manifest is None
-            or self.transport.request("PUT", path, {"Content-Type": manifest.media_type}, manifest.body) is None
+            or self.transport.request(
+                "PUT", path, {"Content-Type": manifest.media_type}, manifest.body
+            )
+            is None
         ):
             raise self._garbled(f"no answer when asked to move {tag}")

@@ -25,16 +25,23 @@ def stored_credentials(registry: str) -> Credentials | None:
         os.environ.get("REGISTRY_AUTH_FILE"),
         f"{os.environ.get('XDG_RUNTIME_DIR', '/run')}/containers/auth.json",
     ]
-    podman_files += [f"/run/containers/{os.getuid()}/auth.json", str(config_home() / "containers/auth.json")]
+    podman_files += [
+        f"/run/containers/{os.getuid()}/auth.json",
+        str(config_home() / "containers/auth.json"),
+    ]
     # None is Docker's own file, with its credential helpers.
     for path in (*(path for path in podman_files if path and os.access(path, os.R_OK)), None):
         try:
             found = auth.load_config(path).resolve_authconfig(registry) or {}
         except (errors.DockerException, auth.credentials.StoreError, ValueError) as error:
             hint = "Repair the credential helper, or log in again."
-            raise ServiceError(f"cannot read the stored credentials for {registry}: {error}", hint) from error
+            raise ServiceError(
+                f"cannot read the stored credentials for {registry}: {error}", hint
+            ) from error
         entry = {key.lower(): value for key, value in found.items()}
         if secret := entry.get("identitytoken") or entry.get("password"):
             secrets.hide(secret)
-            return Credentials(entry.get("username") or "", secret, bool(entry.get("identitytoken")))
+            return Credentials(
+                entry.get("username") or "", secret, bool(entry.get("identitytoken"))
+            )
     return None

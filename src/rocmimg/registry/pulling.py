@@ -57,7 +57,9 @@ def find_published(reference: Reference, progress: Progress) -> RemoteImage:
     others = [tag for tag in client.tags(reference) if "-" not in tag]
     has = f" It has {', '.join(others)}." if others else ""
     name = reference.repository.rpartition("/")[2]
-    raise InputError(f"{reference} is not published.{has}", f"Build it with `rocmimg build {name} --arch ARCH`.")
+    raise InputError(
+        f"{reference} is not published.{has}", f"Build it with `rocmimg build {name} --arch ARCH`."
+    )
 
 
 def pull_published(engine: Engine, reference: Reference, progress: Progress) -> Reference:

@@ -46,7 +46,9 @@ class Transport:
         self.root = f"{'http' if allows_plain_http(registry) else 'https'}://{host}"
         self._authorization: str | None = None
 
-        def on_redirect(prepared_request: requests.PreparedRequest, response: requests.Response) -> None:
+        def on_redirect(
+            prepared_request: requests.PreparedRequest, response: requests.Response
+        ) -> None:
             if urlsplit(str(prepared_request.url))[:2] != urlsplit(response.url)[:2]:
                 prepared_request.headers.pop("Authorization", None)
 
@@ -61,7 +63,11 @@ class Transport:
         return certificates_for(self.registry, self.settings.ca_bundle)
 
     def request(
-        self, method: str, path: str, headers: Mapping[str, str] | None = None, data: bytes | None = None
+        self,
+        method: str,
+        path: str,
+        headers: Mapping[str, str] | None = None,
+        data: bytes | None = None,
     ) -> requests.Response | None:
         """None means that it is not there. Every other failure raises."""
 
@@ -71,7 +77,10 @@ class Transport:
             return self._send(
                 method,
                 url,
-                {**(headers or {}), **({"Authorization": str(self._authorization)} if ours else {})},
+                {
+                    **(headers or {}),
+                    **({"Authorization": str(self._authorization)} if ours else {}),
+                },
                 data=data,
             )
 
@@ -85,20 +94,24 @@ class Transport:
             response = send()
         return None if response.status_code == 404 else self._checked(response)
 
-    def _send(self, method: str, url: str, headers: Mapping[str, str], **options: Any) -> requests.Response:
-        if url.startswith("https:"):  # for each request, or REQUESTS_CA_BUNDLE would take their place
+    def _send(
+        self, method: str, url: str, headers: Mapping[str, str], **options: Any
+    ) -> requests.Response:
+        if url.startswith(
+            "https:"
+        ):  # for each request, or REQUESTS_CA_BUNDLE would take their place
             options |= {"verify": self.certificates.authorities, "cert": self.certificates.client}
         try:
-            return self.session.request(method, url, headers=headers, auth=_as_it_is, timeout=timeouts(), **options)
+            return self.session.request(
+                method, url, headers=headers, auth=_as_it_is, timeout=timeouts(), **options
+            )
         except requests.ReadTimeout as error:
             raise SilenceError(urlsplit(url).netloc, silence_limit()) from error
         except requests.RequestException as error:
             reason = re.sub(r"\?[^\s)]*", "", str(error))  # a redirect's query is a signed address
             hint = "Check the name and the network."
             if isinstance(error, requests.exceptions.SSLError):
-                hint = (
-                    f"Put its CA certificate in certs.d/{self.registry}/ca.crt, under /etc/docker or /etc/containers."
-                )
+                hint = f"Put its CA certificate in certs.d/{self.registry}/ca.crt, under /etc/docker or /etc/containers."
             raise ServiceError(f"cannot reach {urlsplit(url).netloc}: {reason}", hint) from error
 
     def _checked(self, response: requests.Response) -> requests.Response:
@@ -108,16 +121,22 @@ class Transport:
         said = f"{self.registry} answered {response.status_code} {body}".strip()
         login = f"`docker login {self.registry}`"
         if response.status_code == 429:
-            wait = f"{seconds} s" if (seconds := response.headers.get("Retry-After", "")).isdigit() else "a while"
+            wait = (
+                f"{seconds} s"
+                if (seconds := response.headers.get("Retry-After", "")).isdigit()
+                else "a while"
+            )
             hint = f"Wait {wait} and try again" + (
                 ", or use a mirror." if self.credentials else f", or raise the limit with {login}."
             )
             raise RateLimitError(
-                f"the registry is limiting requests; this does not mean that the image is missing ({said})", hint
+                f"the registry is limiting requests; this does not mean that the image is missing ({said})",
+                hint,
             )
         if response.status_code in (401, 403):
             raise AccessError(
-                f"access is refused, or there is no such repository ({said})", f"Check the name, and run {login}."
+                f"access is refused, or there is no such repository ({said})",
+                f"Check the name, and run {login}.",
             )
         raise ServiceError(said, "Try again later.")
 
@@ -130,26 +149,38 @@ class Transport:
             secrets.hide(basic[6:])
         # A scope holds commas, inside its quotes.
         fields = {
-            key.lower(): quoted or bare for key, quoted, bare in re.findall(r'(\w+)=(?:"([^"]*)"|([^,\s]+))', challenge)
+            key.lower(): quoted or bare
+            for key, quoted, bare in re.findall(r'(\w+)=(?:"([^"]*)"|([^,\s]+))', challenge)
         }
         if not challenge.lower().startswith("bearer") or "realm" not in fields:
             return basic
         realm = fields["realm"]
         if not realm.startswith("https:") and not allows_plain_http(self.registry):
-            raise ServiceError(f"{self.registry} asks for a login at {realm}, without TLS", "Tell its administrator.")
+            raise ServiceError(
+                f"{self.registry} asks for a login at {realm}, without TLS",
+                "Tell its administrator.",
+            )
         scopes = fields.get("scope", "").split()
         if self.pushing:
             scopes = [f"{scope},push" if scope.endswith(":pull") else scope for scope in scopes]
         query = {"service": fields.get("service"), "scope": scopes}
         if self.credentials and self.credentials.is_identity_token:
-            form = {"grant_type": "refresh_token", "refresh_token": self.credentials.password, "client_id": "rocmimg"}
+            form = {
+                "grant_type": "refresh_token",
+                "refresh_token": self.credentials.password,
+                "client_id": "rocmimg",
+            }
             response = self._send("POST", realm, {}, data=query | form, allow_redirects=False)
         else:
-            response = self._send("GET", realm, {"Authorization": basic} if basic else {}, params=query)
+            response = self._send(
+                "GET", realm, {"Authorization": basic} if basic else {}, params=query
+            )
         try:
             body = self._checked(response).json()
             token = str(body.get("token") or body["access_token"])
         except (ValueError, KeyError, AttributeError) as error:
-            raise ServiceError(f"the token service of {self.registry} gave no token", "Try again later.") from error
+            raise ServiceError(
+                f"the token service of {self.registry} gave no token", "Try again later."
+            ) from error
         secrets.hide(token)
         return f"Bearer {token}"

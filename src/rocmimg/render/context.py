@@ -23,7 +23,10 @@ def under(folder: str, files: Mapping[str, bytes | Path]) -> Files:
 
 def digest_of(files: Mapping[str, bytes | Path]) -> str:
     return storage.digest(
-        {name: describe(content) if isinstance(content, Path) else content for name, content in files.items()}
+        {
+            name: describe(content) if isinstance(content, Path) else content
+            for name, content in files.items()
+        }
     )
 
 
@@ -36,9 +39,13 @@ def synchronise(folder: Path, files: Files, managed: Collection[str]) -> bool:
     """
     subfolders = {*managed, *folders_of(files)}
     if outside := [name for name in files if name.startswith("/") or ".." in name.split("/")]:
-        raise InputError(f"{outside[0]} would be outside the build's context", "Check the lock for that name.")
+        raise InputError(
+            f"{outside[0]} would be outside the build's context", "Check the lock for that name."
+        )
     if clashes := subfolders.intersection(files):
-        raise InputError(f"{min(clashes)} would be both a file and a folder", "Check that path in the source.")
+        raise InputError(
+            f"{min(clashes)} would be both a file and a folder", "Check that path in the source."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     changed = False
     for top in managed:
@@ -52,7 +59,9 @@ def synchronise(folder: Path, files: Files, managed: Collection[str]) -> bool:
     return changed
 
 
-def _remove_unwanted(root: Path, name: str, files: Collection[str], folders: Collection[str]) -> bool:
+def _remove_unwanted(
+    root: Path, name: str, files: Collection[str], folders: Collection[str]
+) -> bool:
     """Remove `name`, or whatever is in it, unless it is wanted and of the wanted kind. True if anything went."""
     path = root / name
     if not os.path.lexists(path):
@@ -63,7 +72,9 @@ def _remove_unwanted(root: Path, name: str, files: Collection[str], folders: Col
         path.unlink()
         return True
     storage.make_folder(path)  # a folder that was made read-only could not be emptied
-    removed = [_remove_unwanted(root, f"{name}/{entry}", files, folders) for entry in os.listdir(path)]
+    removed = [
+        _remove_unwanted(root, f"{name}/{entry}", files, folders) for entry in os.listdir(path)
+    ]
     if name in folders:
         return any(removed)
     path.rmdir()

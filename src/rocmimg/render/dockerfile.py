@@ -56,12 +56,16 @@ def require_safe_output(folder: Path, sources: Iterable[Path]) -> None:
     hint = "Give -o a new or empty folder."
     for source in sources:
         if source.resolve().is_relative_to(folder.resolve()):
-            raise InputError(f"{folder} holds the source {source}, which rendering could overwrite", hint)
+            raise InputError(
+                f"{folder} holds the source {source}, which rendering could overwrite", hint
+            )
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     # The Dockerfile alone proves nothing: it may have been copied beside someone's own `project` or `state`.
     dockerfile = folder / "Dockerfile"
-    has_our_dockerfile = dockerfile.is_file() and dockerfile.read_bytes().startswith(MARKER.encode())
+    has_our_dockerfile = dockerfile.is_file() and dockerfile.read_bytes().startswith(
+        MARKER.encode()
+    )
     if not has_our_dockerfile or not all((folder / name).is_dir() for name in FOLDERS):
         raise InputError(f"{folder} is not empty, and rocmimg did not write it", hint)
 
@@ -69,7 +73,9 @@ def require_safe_output(folder: Path, sources: Iterable[Path]) -> None:
 def quoted(text: str) -> str:
     """One word of a Dockerfile, in which nothing is expanded."""
     if re.search(r"[\x00-\x1f\x7f]", text):
-        raise InputError(f"a Dockerfile cannot hold the control character in {text!r}", "Remove it.")
+        raise InputError(
+            f"a Dockerfile cannot hold the control character in {text!r}", "Remove it."
+        )
     return '"' + re.sub(r'([\\"$])', r"\\\1", text) + '"'
 
 
@@ -81,7 +87,9 @@ def pairs(values: Mapping[str, str]) -> str:
 def _template(name: str, override: str | None, /, **values: Any) -> bytes:
     import jinja2  # `plan` and `lock` do without it
 
-    own = {"recipe": '{% extends "Dockerfile.j2" %}' + read_text(Path(override))} if override else {}
+    own = (
+        {"recipe": '{% extends "Dockerfile.j2" %}' + read_text(Path(override))} if override else {}
+    )
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader([jinja2.DictLoader(own), jinja2.FileSystemLoader(TEMPLATES)]),
         undefined=jinja2.StrictUndefined,
@@ -94,9 +102,12 @@ def _template(name: str, override: str | None, /, **values: Any) -> bytes:
     try:
         template = environment.get_template("recipe" if override else name)
         blocks = environment.get_template(name).blocks
-        if unknown := sorted(set(template.blocks) - set(blocks)) or (override and not template.blocks):
+        if unknown := sorted(set(template.blocks) - set(blocks)) or (
+            override and not template.blocks
+        ):
             raise InputError(
-                f"{override} replaces no block of the template: {unknown}", f"The blocks are {', '.join(blocks)}."
+                f"{override} replaces no block of the template: {unknown}",
+                f"The blocks are {', '.join(blocks)}.",
             )
         return template.render(stages=_Stages(), **values).encode()
     except jinja2.TemplateError as error:
@@ -108,10 +119,15 @@ def _template(name: str, override: str | None, /, **values: Any) -> bytes:
 def _installer(uv: Uv) -> tuple[Files, str]:
     """The probe's steps and a uv for the base, and their hash. They are mounted, and never stay in the image."""
     version, program = metadata.version("uv"), Path(find_uv_bin())
-    if (platform.system(), platform.machine()) != ("Linux", uv.inventory.markers["platform_machine"]):
+    if (platform.system(), platform.machine()) != (
+        "Linux",
+        uv.inventory.markers["platform_machine"],
+    ):
         key = storage.digest(version, uv.target)
         program = (
-            storage.cached_folder("installers", key, lambda folder: uv.install_into(folder, [f"uv=={version}"]))
+            storage.cached_folder(
+                "installers", key, lambda folder: uv.install_into(folder, [f"uv=={version}"])
+            )
             / "bin/uv"
         )
     probe = probe_files(checks=False)
@@ -119,7 +135,11 @@ def _installer(uv: Uv) -> tuple[Files, str]:
 
 
 def _torch_step(torch: Resolution | None, python: str, installer: str) -> Step | None:
-    return Step("torch", "Installing torch", python, installer).install(torch.packages) if torch else None
+    return (
+        Step("torch", "Installing torch", python, installer).install(torch.packages)
+        if torch
+        else None
+    )
 
 
 def _gather(dockerfile: bytes, installer: Files, steps: list[Step]) -> Files:
@@ -133,25 +153,36 @@ def render_torch_base(base: Base, torch: Resolution, uv: Uv) -> Files:
     installer, digest = _installer(uv)
     step = _torch_step(torch, uv.inventory.python, digest)
     assert step
-    return _gather(_template("parts/base.j2", None, base=base.pinned, user=base.user, torch=step), installer, [step])
+    return _gather(
+        _template("parts/base.j2", None, base=base.pinned, user=base.user, torch=step),
+        installer,
+        [step],
+    )
 
 
 def render(plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str]) -> Files:
     inventory, notice = plan.inventory, base.image.labels.get(labels.NOTICE)
     # What only a shell step installs has no version to pin, but must not be denied.
     seal = make_seal(
-        inventory, dict.fromkeys(plan.replaced_by_steps, "unknown") | plan.versions, plan.protected, IMAGE_STATE
+        inventory,
+        dict.fromkeys(plan.replaced_by_steps, "unknown") | plan.versions,
+        plan.protected,
+        IMAGE_STATE,
     )
     launcher = f'#!/bin/sh\nexec {shlex.quote(inventory.python)} {IMAGE_STATE}/probe check "$@"\n'
     written = seal.files | {"/usr/local/bin/rocmimg-check": launcher}
-    if unset := {name: base.image.env[name] for name in plan.recipe.unset if name in base.image.env}:
+    if unset := {
+        name: base.image.env[name] for name in plan.recipe.unset if name in base.image.env
+    }:
         written[f"{inventory.site_packages}/rocmimg-unset.pth"] = unset_hook(unset)
 
     installer, installer_digest = _installer(uv)
     steps = Steps(plan, installer_digest, written, labels.FORMAT in base.image.labels)
     torch = _torch_step(plan.lock.torch, inventory.python, installer_digest)
     probe = under("probe", probe_files(checks=True))
-    stack_checks = probe | {EXPECTED: expectations.stored(expectations.for_stack_checks(plan, notice), inventory)}
+    stack_checks = probe | {
+        EXPECTED: expectations.stored(expectations.for_stack_checks(plan, notice), inventory)
+    }
     state: Files = {
         **probe,
         EXPECTED: expectations.stored(expectations.for_image(plan, notice, seal), inventory),
@@ -178,7 +209,12 @@ def render(plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str]) -> F
         labels=image_labels,
     )
     files = _gather(dockerfile, installer, [*filter(None, [torch]), *steps])
-    return files | under("stack-checks", stack_checks) | under("state", state) | under("project", _project_files(plan))
+    return (
+        files
+        | under("stack-checks", stack_checks)
+        | under("state", state)
+        | under("project", _project_files(plan))
+    )
 
 
 def _project_files(plan: Plan) -> Files:
@@ -194,5 +230,7 @@ def _image_env(plan: Plan, base: Base) -> dict[str, str]:
     env |= {name: plan.expand(value) for name, value in plan.recipe.env.items()}
     if plan.recipe.pythonpath:
         inherited = env.get("PYTHONPATH", base.image.env.get("PYTHONPATH"))
-        env["PYTHONPATH"] = ":".join(filter(None, (*map(plan.expand, plan.recipe.pythonpath), inherited)))
+        env["PYTHONPATH"] = ":".join(
+            filter(None, (*map(plan.expand, plan.recipe.pythonpath), inherited))
+        )
     return env

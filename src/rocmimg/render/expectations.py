@@ -29,7 +29,11 @@ def for_stack_checks(plan: Plan, notice: str | None) -> Expected:
         notice=notice,
         built=built,
         needs_flash_attn=plan.recipe.flash_attn in ("triton", "base") or "flash-attn" in built,
-        skip=[check.id for check in CHECKS if check.phase == "stack" and check.id in plan.recipe.skip_checks],
+        skip=[
+            check.id
+            for check in CHECKS
+            if check.phase == "stack" and check.id in plan.recipe.skip_checks
+        ],
     )
 
 
@@ -53,17 +57,35 @@ def for_image(plan: Plan, notice: str | None, seal: Seal) -> Expected:
     expected.inherited_breaks = [[item.package, item.needs] for item in plan.inventory.breaks]
     expected.declared_breaks = [list(pair) for pair in sorted(_declared_breaks(plan))]
     expected.imports, expected.gpu_imports = recipe.imports, recipe.gpu_imports
-    expected.allow_cuda, expected.skip, expected.seal = recipe.allow_cuda, recipe.skip_checks, seal.expected
+    expected.allow_cuda, expected.skip, expected.seal = (
+        recipe.allow_cuda,
+        recipe.skip_checks,
+        seal.expected,
+    )
     return expected
 
 
 def _declared_breaks(plan: Plan) -> set[tuple[str, str]]:
     recipe, wants = plan.recipe, plan.wants
-    overruled = {*recipe.drop, *recipe.remove, *wants.never, *wants.overrides, *by_name(recipe.override)}
+    overruled = {
+        *recipe.drop,
+        *recipe.remove,
+        *wants.never,
+        *wants.overrides,
+        *by_name(recipe.override),
+    }
     overruled |= {"flash-attn"} if recipe.flash_attn == "none" else set()
-    alone = {*by_name(recipe.no_deps), *(entry.recipe.name for entry in plan.components if entry.recipe.requires == [])}
+    alone = {
+        *by_name(recipe.no_deps),
+        *(entry.recipe.name for entry in plan.components if entry.recipe.requires == []),
+    }
     # A setup.py cannot be pruned, so the project's metadata may still hold what was dropped or overridden.
-    pruned = {(project, row.name) for project in wants.local for row in wants.findings if row.action != KEPT}
+    pruned = {
+        (project, row.name)
+        for project in wants.local
+        for row in wants.findings
+        if row.action != KEPT
+    }
     return {
         *plan.lock.resolution.declared_breaks,
         *pruned,

@@ -48,7 +48,10 @@ class Step:
         return self
 
     def install(
-        self, packages: Iterable[LockedPackage], file: str = "requirements.txt", target: str | None = None
+        self,
+        packages: Iterable[LockedPackage],
+        file: str = "requirements.txt",
+        target: str | None = None,
     ) -> Step:
         self.inputs[file] = "".join(f"{package.line}\n" for package in packages).encode()
         return self.do("install", requirements=file, target=target)
@@ -73,14 +76,23 @@ class Step:
 class Steps:
     """Every step of one plan, grouped as the template lays them out."""
 
-    def __init__(self, plan: Plan, installer: str, seal_files: Mapping[str, str], base_is_ours: bool) -> None:
+    def __init__(
+        self, plan: Plan, installer: str, seal_files: Mapping[str, str], base_is_ours: bool
+    ) -> None:
         self.plan, self.recipe, self.installer = plan, plan.recipe, installer
-        self._base_protected = set(plan.protected).difference(component.recipe.name for component in plan.components)
+        self._base_protected = set(plan.protected).difference(
+            component.recipe.name for component in plan.components
+        )
         self.system = list(self._system(base_is_ours))
         self.component_builds: list[Step] = []
         for component in plan.components:
             self.component_builds.append(self._component_build(component))
-        self.packages = [*self._dependencies(), *self._components(), *self._from_source(), *self._finishing()]
+        self.packages = [
+            *self._dependencies(),
+            *self._components(),
+            *self._from_source(),
+            *self._finishing(),
+        ]
         self.seal = self._step("seal", "Sealing the image").do("write", files=dict(seal_files))
         self.project_tools, self.project = self._project()
 
@@ -89,7 +101,12 @@ class Steps:
         yield from filter(None, (self.project_tools, self.project))
 
     def _step(
-        self, stage: str, title: str, watch: Iterable[str] = (), compiles: bool = False, after: Step | None = None
+        self,
+        stage: str,
+        title: str,
+        watch: Iterable[str] = (),
+        compiles: bool = False,
+        after: Step | None = None,
     ) -> Step:
         env = build_env(self.recipe, self.plan.arch) if compiles else {}
         watched = () if "protected-files" in self.recipe.skip_checks else watch
@@ -98,9 +115,13 @@ class Steps:
 
     def _system(self, base_is_ours: bool) -> Iterator[Step]:
         if self.recipe.apt:
-            yield self._step("apt", "Installing Debian packages").do("apt", packages=sorted(self.recipe.apt))
+            yield self._step("apt", "Installing Debian packages").do(
+                "apt", packages=sorted(self.recipe.apt)
+            )
         if self.plan.removed or base_is_ours:
-            step = self._step("remove", "Removing packages from the base").do("uninstall", names=self.plan.removed)
+            step = self._step("remove", "Removing packages from the base").do(
+                "uninstall", names=self.plan.removed
+            )
             yield step.do("delete", paths=[str(IMAGE_STATE)] * base_is_ours)
         yield from self._shell("before", self._base_protected, first_record=100)
 
@@ -108,28 +129,44 @@ class Steps:
         for number, shell in enumerate(self.recipe.shell, 1):
             if shell.when == when:
                 step = self._step(
-                    f"shell-{number}", f"Running shell step {number}", set(protected) - set(shell.replaces)
+                    f"shell-{number}",
+                    f"Running shell step {number}",
+                    set(protected) - set(shell.replaces),
                 )
                 # A script gets the arch only by asking for it, so that the others' layers serve every arch.
                 step.env = build_env(self.recipe, self.plan.arch if "{arch}" in shell.run else None)
                 yield _recording(
-                    step.do("shell", script=self.plan.expand(shell.run)), shell.replaces, first_record + number
+                    step.do("shell", script=self.plan.expand(shell.run)),
+                    shell.replaces,
+                    first_record + number,
                 )
 
     def _dependencies(self) -> Iterator[Step]:
-        if wheels := [package for package in self.plan.lock.resolution.packages if package.kind == "wheel"]:
-            yield self._step("dependencies", f"Installing {len(wheels)} locked packages").install(wheels)
+        if wheels := [
+            package for package in self.plan.lock.resolution.packages if package.kind == "wheel"
+        ]:
+            yield self._step("dependencies", f"Installing {len(wheels)} locked packages").install(
+                wheels
+            )
 
-    def _build(self, step: Step, package: Package, output: str, checkout: str | None = None) -> None:
+    def _build(
+        self, step: Step, package: Package, output: str, checkout: str | None = None
+    ) -> None:
         """Leave the package's wheel in `output`."""
-        file = package.payload.as_archive() if isinstance(package.payload, Tree) else package.payload
+        file = (
+            package.payload.as_archive() if isinstance(package.payload, Tree) else package.payload
+        )
         source = f"{package.name}/{file.name}"
         step.inputs[source] = file
         if package.system is None:
             step.do("copy", file=source, target=output)
             return
         tools = f"{SCRATCH}/tools/{package.name}"
-        step.install(self.plan.lock.builds[package.name].packages, f"{package.name}/build-requirements.txt", tools)
+        step.install(
+            self.plan.lock.builds[package.name].packages,
+            f"{package.name}/build-requirements.txt",
+            tools,
+        )
         if checkout:
             step.do("unpack", archive=source, target=checkout)
         step.do(
@@ -144,36 +181,58 @@ class Steps:
     def _component_build(self, component: PlannedComponent) -> Step:
         name, earlier = component.recipe.name, self.plan.components[: len(self.component_builds)]
         watch = {*self._base_protected, *(entry.recipe.name for entry in earlier)}
-        step = self._step(f"build-{name}", f"Building {name}", watch, after=next(reversed(self.component_builds), None))
+        step = self._step(
+            f"build-{name}",
+            f"Building {name}",
+            watch,
+            after=next(reversed(self.component_builds), None),
+        )
         step.env = build_env(self.recipe, self.plan.arch if component.recipe.uses_arch else None)
         if earlier:
             step.do("install_wheels", folders=[f"{WHEELS}/{earlier[-1].recipe.name}"])
         self._build(
-            step, component.package, f"{WHEELS}/{name}", f"{WORKSPACE}/{name}" if component.recipe.editable else None
+            step,
+            component.package,
+            f"{WHEELS}/{name}",
+            f"{WORKSPACE}/{name}" if component.recipe.editable else None,
         )
         return step
 
     def _components(self) -> Iterator[Step]:
         if not self.component_builds:
             return
-        last, names = self.component_builds[-1], [component.recipe.name for component in self.plan.components]
+        last, names = (
+            self.component_builds[-1],
+            [component.recipe.name for component in self.plan.components],
+        )
         step = self._step("components", f"Installing {', '.join(names)}", after=last)
         step.mounts.append((last.stage, WHEELS))
         step.copies += [
-            (last.stage, f"{WORKSPACE}/{entry.recipe.name}") for entry in self.plan.components if entry.recipe.editable
+            (last.stage, f"{WORKSPACE}/{entry.recipe.name}")
+            for entry in self.plan.components
+            if entry.recipe.editable
         ]
-        yield _recording(step.do("install_wheels", folders=[f"{MOUNTED}{WHEELS}/{name}" for name in names]), names, 400)
+        yield _recording(
+            step.do("install_wheels", folders=[f"{MOUNTED}{WHEELS}/{name}" for name in names]),
+            names,
+            400,
+        )
 
     def _from_source(self) -> Iterator[Step]:
         if not (packages := self.plan.from_source):
             return
         title = f"Building {', '.join(package.name for package in packages)}"
         step = self._step(
-            "from-source", title, self.plan.protected, compiles=any(package.system for package in packages)
+            "from-source",
+            title,
+            self.plan.protected,
+            compiles=any(package.system for package in packages),
         )
         for package in packages:
             self._build(step, package, f"{SCRATCH}/wheels/{package.name}")
-        step.do("install_wheels", folders=[f"{SCRATCH}/wheels/{package.name}" for package in packages])
+        step.do(
+            "install_wheels", folders=[f"{SCRATCH}/wheels/{package.name}" for package in packages]
+        )
         yield step.do("delete", paths=[SCRATCH])
 
     def _finishing(self) -> Iterator[Step]:
@@ -181,9 +240,13 @@ class Steps:
             if patch.directory:
                 file = patch_file(patch, self.plan.source)
                 if not file.is_file():
-                    raise InputError(f"the patch {file} does not exist", "Correct its path in the recipe.")
+                    raise InputError(
+                        f"the patch {file} does not exist", "Correct its path in the recipe."
+                    )
                 step = self._step(
-                    f"patch-{number}", f"Applying {file.name}", set(self.plan.protected) - set(patch.replaces)
+                    f"patch-{number}",
+                    f"Applying {file.name}",
+                    set(self.plan.protected) - set(patch.replaces),
                 )
                 step.inputs["change.patch"] = file.resolve()
                 step.do("patch", file="change.patch", directory=self.plan.expand(patch.directory))
@@ -196,18 +259,28 @@ class Steps:
             return None, None
         title = f"Installing {', '.join(package.name for package in local)}"
         if isinstance(self.plan.source, Path):
-            return None, self._step("project", title, self.plan.protected).do("install_wheels", folders=[root])
+            return None, self._step("project", title, self.plan.protected).do(
+                "install_wheels", folders=[root]
+            )
         # In a stage of their own, so that an edit does not install them again.
         tools = self._step("project-tools", "Installing the project's build requirements")
         for package in local:
             tools.install(
-                self.plan.lock.builds[package.name].packages, f"{package.name}.txt", f"{TOOLS}/{package.name}"
+                self.plan.lock.builds[package.name].packages,
+                f"{package.name}.txt",
+                f"{TOOLS}/{package.name}",
             )
         step = self._step("project", title, self.plan.protected, compiles=True, after=tools)
         step.mounts.append((tools.stage, TOOLS))
         for package in local:
-            paths = {"source": root, "tools": f"{MOUNTED}{TOOLS}/{package.name}", "output": f"{SCRATCH}/{package.name}"}
-            step.do("build", package=_described(package) | {"version": None}, editable=True, **paths)
+            paths = {
+                "source": root,
+                "tools": f"{MOUNTED}{TOOLS}/{package.name}",
+                "output": f"{SCRATCH}/{package.name}",
+            }
+            step.do(
+                "build", package=_described(package) | {"version": None}, editable=True, **paths
+            )
         step.do("install_wheels", folders=[f"{SCRATCH}/{package.name}" for package in local])
         return tools, step.do("delete", paths=[SCRATCH])
 

@@ -44,7 +44,9 @@ def pins(versions: Mapping[str, str], protected: Collection[str]) -> dict[str, s
 def denied(installed: Collection[str]) -> dict[str, str]:
     policy = load_policy()
     return {
-        name: CUDA_BLOCKED for name in sorted({*policy.base_only_names, *policy.cuda_only}) if name not in installed
+        name: CUDA_BLOCKED
+        for name in sorted({*policy.base_only_names, *policy.cuda_only})
+        if name not in installed
     }
 
 

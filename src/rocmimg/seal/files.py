@@ -26,24 +26,41 @@ class Seal:
     expected: dict[str, Any]
 
 
-def make_seal(inventory: Inventory, versions: Mapping[str, str], protected: Collection[str], state: Path) -> Seal:
+def make_seal(
+    inventory: Inventory, versions: Mapping[str, str], protected: Collection[str], state: Path
+) -> Seal:
     """`versions` is the whole installed set that it seals; `state` is a folder of our own."""
     settings = inventory.installer_settings
     if settings["pip_file"] == os.devnull or "UV_NO_CONFIG" in settings["variables"]:
         hint = "Unset PIP_CONFIG_FILE and UV_NO_CONFIG."
-        raise InputError("the installers are told to read no settings, so they cannot be sealed", hint)
-    lines, exact = constraints.constraint_lines(versions, protected), constraints.pins(versions, protected)
-    text, own_file = constraints.constraints_text(versions, protected), str(state / "constraints.txt")
+        raise InputError(
+            "the installers are told to read no settings, so they cannot be sealed", hint
+        )
+    lines, exact = (
+        constraints.constraint_lines(versions, protected),
+        constraints.pins(versions, protected),
+    )
+    text, own_file = (
+        constraints.constraints_text(versions, protected),
+        str(state / "constraints.txt"),
+    )
     pinned = lines[: len(exact)]
 
     files = {own_file: text}
     files[settings["pip_file"]] = _pip_settings(settings, own_file, exact)
     files[settings["uv_file"]] = _uv_settings(settings, lines, exact)
-    required = {own_file: pinned, settings["pip_file"]: [own_file, "no-binary"], settings["uv_file"]: pinned}
+    required = {
+        own_file: pinned,
+        settings["pip_file"]: [own_file, "no-binary"],
+        settings["uv_file"]: pinned,
+    }
     # The variable goes before pip.conf, so the pins must also be in the file that it names.
     for path in settings["variables"].get("PIP_CONSTRAINT", "").split()[:1]:
         if path != own_file:
-            files[path], required[path] = _with_pins(settings["contents"].get(path, ""), lines), pinned
+            files[path], required[path] = (
+                _with_pins(settings["contents"].get(path, ""), lines),
+                pinned,
+            )
     if alias := constraints.alias_version(versions):
         # Its RECORD lists only itself, so uninstalling it leaves the real Triton alone.
         info = f"{constraints.ALIAS}-{alias}.dist-info"
@@ -54,7 +71,10 @@ def make_seal(inventory: Inventory, versions: Mapping[str, str], protected: Coll
         }
         contents["WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
         contents["RECORD"] = "".join(f"{info}/{name},,\n" for name in (*contents, "RECORD"))
-        files |= {f"{inventory.site_packages}/{info}/{name}": content for name, content in contents.items()}
+        files |= {
+            f"{inventory.site_packages}/{info}/{name}": content
+            for name, content in contents.items()
+        }
         required[f"{inventory.site_packages}/{info}/METADATA"] = [metadata]
     return Seal(files, {"files": required, "variables": settings["variables"]})
 
@@ -85,17 +105,28 @@ def _pip_settings(settings: Mapping[str, Any], own_file: str, protected: Collect
             try:
                 parser.read_string(settings["contents"].get(path, ""), path)
             except configparser.Error as error:
-                raise InputError(f"cannot read pip's settings in {path}", "Correct that file.") from error
+                raise InputError(
+                    f"cannot read pip's settings in {path}", "Correct that file."
+                ) from error
         return parser
 
-    effective, ours = parsed(*settings["lower_pip_files"], settings["pip_file"]), parsed(settings["pip_file"])
+    effective, ours = (
+        parsed(*settings["lower_pip_files"], settings["pip_file"]),
+        parsed(settings["pip_file"]),
+    )
     if not ours.has_section("install"):
         ours.add_section("install")
     for option, values in (("constraint", [own_file]), ("no-binary", protected)):
         # Ours hides the value of every lower file and section, so it has to repeat it.
-        old = effective.get("install", option, fallback=effective.get("global", option, fallback=""))
+        old = effective.get(
+            "install", option, fallback=effective.get("global", option, fallback="")
+        )
         separator = "," if option == "no-binary" else " "
-        ours.set("install", option, separator.join(dict.fromkeys([*old.replace(separator, " ").split(), *values])))
+        ours.set(
+            "install",
+            option,
+            separator.join(dict.fromkeys([*old.replace(separator, " ").split(), *values])),
+        )
     output = io.StringIO()
     ours.write(output)
     return output.getvalue()

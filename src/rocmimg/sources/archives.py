@@ -33,21 +33,31 @@ def unpack(archive: Path, target: Path, depth: int | None = None) -> None:
         KeyError,
         FileExistsError,
     ) as error:
-        raise InputError(f"cannot unpack {archive.name}: {error}", "Give an intact tar or zip archive.") from error
+        raise InputError(
+            f"cannot unpack {archive.name}: {error}", "Give an intact tar or zip archive."
+        ) from error
 
 
 def top_folder(unpacked: Path) -> Path:
     """Archives usually wrap their contents in one folder."""
     entries = [entry for entry in unpacked.iterdir() if entry.name != "__MACOSX"]
-    return entries[0] if len(entries) == 1 and entries[0].is_dir() and not entries[0].is_symlink() else unpacked
+    return (
+        entries[0]
+        if len(entries) == 1 and entries[0].is_dir() and not entries[0].is_symlink()
+        else unpacked
+    )
 
 
 def _admit(archive: Path, name: str, count: int, size: int) -> None:
     if name.startswith("/") or ".." in PurePosixPath(name).parts:
-        raise InputError(f"{archive.name} has a member outside its folder: {name}", "Do not use this archive.")
+        raise InputError(
+            f"{archive.name} has a member outside its folder: {name}", "Do not use this archive."
+        )
     if count > MAX_MEMBERS or size > MAX_BYTES:
         limits = f"{MAX_BYTES >> 30} GiB or {MAX_MEMBERS} files"
-        raise InputError(f"{archive.name} unpacks to more than {limits}", "Check that it is the right archive.")
+        raise InputError(
+            f"{archive.name} unpacks to more than {limits}", "Check that it is the right archive."
+        )
 
 
 def _unpack_tar(archive: Path, target: Path, depth: int | None) -> None:
@@ -73,7 +83,9 @@ def _unpack_tar(archive: Path, target: Path, depth: int | None) -> None:
     for path, destination in links:
         if not Path(os.path.realpath(path)).is_relative_to(root):
             message = f"{archive.name} has a link that leads outside it: {path.relative_to(root)} -> {destination}"
-            raise InputError(message, "Remove the link, or unpack the archive yourself and give the folder.")
+            raise InputError(
+                message, "Remove the link, or unpack the archive yourself and give the folder."
+            )
 
 
 def _unpack_zip(archive: Path, target: Path) -> None:

@@ -43,17 +43,32 @@ class Fetcher:
         if source.git:
             return self._git(source.git, source.rev or "HEAD", source.submodules)
         if url := source.url:
-            return self._pinned_file(without_credentials(url), source.sha256, lambda digest: (url, digest))
+            return self._pinned_file(
+                without_credentials(url), source.sha256, lambda digest: (url, digest)
+            )
         path = Path(str(source.path))
         if not path.exists():
-            raise InputError(f"the source {path} does not exist", "Correct `path`, which is relative to the recipe.")
+            raise InputError(
+                f"the source {path} does not exist",
+                "Correct `path`, which is relative to the recipe.",
+            )
         if not path.is_dir():
             return path
-        return Tree(path, str(path), live=True, describe=lambda: git.described_version(path), progress=self.progress)
+        return Tree(
+            path,
+            str(path),
+            live=True,
+            describe=lambda: git.described_version(path),
+            progress=self.progress,
+        )
 
     def commit(self, url: str, rev: str) -> str:
         key = f"{without_credentials(url)}@{rev}"
-        self.pins[key] = self.pins.get(key) or self.locked.get(key) or git.Remote(url, self.progress).resolve(rev)
+        self.pins[key] = (
+            self.pins.get(key)
+            or self.locked.get(key)
+            or git.Remote(url, self.progress).resolve(rev)
+        )
         return self.pins[key]
 
     def _pinned_file(
@@ -80,7 +95,8 @@ class Fetcher:
             if wanted and found != wanted:
                 message = f"{without_credentials(url)} has SHA-256 {found}, not the pinned {wanted}"
                 raise RefusedError(
-                    message, "If the new file is the right one, correct `sha256` or run `lock --upgrade`."
+                    message,
+                    "If the new file is the right one, correct `sha256` or run `lock --upgrade`.",
                 )
             return (folder / name).replace(storage.cache_dir(f"downloads/{found}") / name)
 
@@ -105,5 +121,7 @@ def _intact(digest: str | None) -> Path | None:
 
 def unpacked(archive: Path, depth: int | None = None) -> Tree:
     key = f"{sha256(str(archive))}-{depth}"
-    folder = storage.cached_folder("unpacked", key, lambda target: archives.unpack(archive, target, depth))
+    folder = storage.cached_folder(
+        "unpacked", key, lambda target: archives.unpack(archive, target, depth)
+    )
     return Tree(archives.top_folder(folder), archive.name)

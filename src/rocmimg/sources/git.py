@@ -22,13 +22,18 @@ _SUBMODULE_MODE = "160000"
 
 
 def _git(
-    folder: Path, *arguments: str | Path, on_line: Callable[[str], None] = lambda _: None, **variables: str
+    folder: Path,
+    *arguments: str | Path,
+    on_line: Callable[[str], None] = lambda _: None,
+    **variables: str,
 ) -> process.Completed:
     env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     env |= {"GIT_TERMINAL_PROMPT": "0", **variables}
     # A small fetch is otherwise unpacked object by object, which reports no progress to a pipe.
     settings = ["-c", "core.autocrlf=false", "-c", "fetch.unpackLimit=1"]
-    return process.watch(["git", *settings, *arguments], on_line, silence=silence_limit(), cwd=folder, env=env)
+    return process.watch(
+        ["git", *settings, *arguments], on_line, silence=silence_limit(), cwd=folder, env=env
+    )
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,9 @@ class Remote:
                 if name in refs:
                     return refs[name]
             if not re.fullmatch(r"[0-9a-fA-F]{7,39}", rev):
-                raise InputError(f"{redact(self.url)} has no branch or tag {rev!r}", "Correct `rev`.")
+                raise InputError(
+                    f"{redact(self.url)} has no branch or tag {rev!r}", "Correct `rev`."
+                )
             self._start(folder)
             return self._find_in_history(folder, rev)
 
@@ -63,7 +70,9 @@ class Remote:
         self._must(folder, "checkout", "--progress", "--detach", commit)
         if submodules:
             # Only a repository on this machine may name submodules on this machine.
-            local = ["-c", "protocol.file.allow=always"] if self.url.startswith(("/", "file:")) else []
+            local = (
+                ["-c", "protocol.file.allow=always"] if self.url.startswith(("/", "file:")) else []
+            )
             update = [*local, "submodule", "update", "--progress", "--init", "--recursive"]
             if self._try(folder, *update, "--depth=1").status:
                 self._must(folder, *update)
@@ -79,10 +88,14 @@ class Remote:
 
     def _start(self, folder: Path) -> None:
         self._must(folder, "init", "--quiet")
-        self._must(folder, "remote", "add", "origin", self.url)  # relative submodule addresses start from it
+        self._must(
+            folder, "remote", "add", "origin", self.url
+        )  # relative submodule addresses start from it
 
     def _find_in_history(self, folder: Path, rev: str) -> str:
-        self._must(folder, "fetch", "--progress", "--tags", "origin", "+refs/heads/*:refs/remotes/origin/*")
+        self._must(
+            folder, "fetch", "--progress", "--tags", "origin", "+refs/heads/*:refs/remotes/origin/*"
+        )
         found = self._try(folder, "rev-parse", "--verify", "--quiet", f"{rev}^{{commit}}")
         if found.status:
             raise InputError(f"{redact(self.url)} has no commit {rev}", "Correct `rev`.")
@@ -113,14 +126,18 @@ def described_version(folder: Path, rev: str = "HEAD") -> str | None:
     """A version from the nearest tag."""
     tags = ["--tags", "--long", "--match=v[0-9]*", "--match=[0-9]*"]
     text = _git(folder, "describe", *tags, rev).stdout if shutil.which("git") else ""
-    match = re.fullmatch(r"v?(\d+(?:\.\d+)*(?:(?:a|b|rc)\d+)?(?:\.post\d+)?)-(\d+)-(g\w{7})\w*", text.strip())
+    match = re.fullmatch(
+        r"v?(\d+(?:\.\d+)*(?:(?:a|b|rc)\d+)?(?:\.post\d+)?)-(\d+)-(g\w{7})\w*", text.strip()
+    )
     # The distance goes in the local part, so that pins on the tagged release still match.
     return (match[1] if match[2] == "0" else f"{match[1]}+{match[2]}.{match[3]}") if match else None
 
 
 def apply(patch: Path, folder: Path) -> process.Completed:
     # Inside another repository, git would skip every file and still succeed.
-    return _git(folder, "apply", "--whitespace=nowarn", patch, GIT_CEILING_DIRECTORIES=str(folder.parent))
+    return _git(
+        folder, "apply", "--whitespace=nowarn", patch, GIT_CEILING_DIRECTORIES=str(folder.parent)
+    )
 
 
 def working_files(folder: Path, repository: Path) -> tuple[list[str], set[str]]:
@@ -130,10 +147,14 @@ def working_files(folder: Path, repository: Path) -> tuple[list[str], set[str]]:
         hint = "Repair the repository, or give --source a copy that has no .git."
         if "safe.directory" in done.stderr:
             # We do not pass that setting ourselves: it lets the owner's git configuration run programs as this user.
-            trust = shlex.join(["git", "config", "--global", "--add", "safe.directory", str(repository)])
+            trust = shlex.join(
+                ["git", "config", "--global", "--add", "safe.directory", str(repository)]
+            )
             hint = f"Run rocmimg as the repository's owner or, if you trust them, run `{trust}`."
         reason = done.stderr.strip().partition("\n")[0]
-        raise InputError(f"git cannot list {folder}, so its ignored files cannot be kept out: {reason}", hint)
+        raise InputError(
+            f"git cannot list {folder}, so its ignored files cannot be kept out: {reason}", hint
+        )
     names, submodules = [], set()
     for entry in filter(None, done.stdout.split("\0")):
         if entry.startswith("? "):  # untracked

@@ -40,7 +40,9 @@ def ignore_spec(patterns: Sequence[str]) -> GitIgnoreSpec:
     try:
         return GitIgnoreSpec.from_lines(patterns)
     except ValueError as error:
-        raise InputError(f"bad ignore pattern: {error}", "Correct it in `exclude` or the ignore file.") from error
+        raise InputError(
+            f"bad ignore pattern: {error}", "Correct it in `exclude` or the ignore file."
+        ) from error
 
 
 def folders_of(paths: Iterable[str]) -> set[str]:
@@ -74,24 +76,37 @@ def working_files(root: Path, progress: Progress) -> Iterator[str]:
     names, submodules = git.working_files(root, repository)
     if not names or names == ["./"]:
         if repository != root:
-            progress.warn(f"{repository} leaves all of {root} out of git, so only the .gitignore files in it apply.")
+            progress.warn(
+                f"{repository} leaves all of {root} out of git, so only the .gitignore files in it apply."
+            )
         yield from _walk(root, "", ())
         return
 
     # git still lists what it tracked in a folder that has since been replaced by a link.
     links = sorted(folder for folder in folders_of(names) if (root / folder).is_symlink())
     for link in links:
-        progress.warn(f"{root / link} is now a link, so the files that git tracks under it stay out of the image.")
-    environments = [name.removesuffix("/pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg")]
-    left_out, cache = tuple(f"{folder}/" for folder in (*links, *environments)), storage.cache_root()
+        progress.warn(
+            f"{root / link} is now a link, so the files that git tracks under it stay out of the image."
+        )
+    environments = [
+        name.removesuffix("/pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg")
+    ]
+    left_out, cache = (
+        tuple(f"{folder}/" for folder in (*links, *environments)),
+        storage.cache_root(),
+    )
     for name in names:
         path = root / name
         if name.startswith(left_out) or path.is_relative_to(cache):
             continue
         if path.is_symlink() or path.is_file():
             yield name
-        elif name in submodules or name.endswith("/"):  # the latter is a repository that is not tracked
-            yield from (f"{name.rstrip('/')}/{inner}" for inner in _inner_repository(path, root, progress))
+        elif name in submodules or name.endswith(
+            "/"
+        ):  # the latter is a repository that is not tracked
+            yield from (
+                f"{name.rstrip('/')}/{inner}" for inner in _inner_repository(path, root, progress)
+            )
 
 
 def _inner_repository(path: Path, root: Path, progress: Progress) -> Iterator[str]:
@@ -100,7 +115,9 @@ def _inner_repository(path: Path, root: Path, progress: Progress) -> Iterator[st
     if path.is_dir() and any(path.iterdir()):  # filled by hand
         return _walk(path, "", ())
     command = shlex.join(["git", "-C", str(root), "submodule", "update", "--init", "--recursive"])
-    progress.warn(f"the submodule {path} is not checked out, so the image lacks it. To get it, run `{command}`.")
+    progress.warn(
+        f"the submodule {path} is not checked out, so the image lacks it. To get it, run `{command}`."
+    )
     return iter(())
 
 
@@ -109,7 +126,9 @@ def _enclosing_repository(root: Path) -> Path | None:
     root = root.resolve()
     for folder in (root, *root.parents):
         marker = folder / ".git"
-        if marker.is_file() or (marker.is_dir() and (not os.access(marker, os.X_OK) or (marker / "HEAD").exists())):
+        if marker.is_file() or (
+            marker.is_dir() and (not os.access(marker, os.X_OK) or (marker / "HEAD").exists())
+        ):
             return folder
         if folder.parent.stat().st_dev != folder.stat().st_dev:
             break
@@ -129,7 +148,10 @@ def _walk(folder: Path, prefix: str, ignores: Ignores | None) -> Iterator[str]:
             if not is_folder:
                 if entry.is_symlink() or entry.is_file():
                     yield name
-            elif not os.path.exists(f"{entry.path}/pyvenv.cfg") and Path(entry.path) != storage.cache_root():
+            elif (
+                not os.path.exists(f"{entry.path}/pyvenv.cfg")
+                and Path(entry.path) != storage.cache_root()
+            ):
                 yield from _walk(Path(entry.path), name, ignores)
 
 

@@ -38,10 +38,16 @@ class Tree:
 
     @cached_property
     def files(self) -> list[str]:
-        listed = listing.working_files(self.root, self.progress) if self.live else listing.all_files(self.root)
+        listed = (
+            listing.working_files(self.root, self.progress)
+            if self.live
+            else listing.all_files(self.root)
+        )
         patterns = [*_docker_ignores(self.root), *self.exclude] if self.live else self.exclude
         kept = (path for path in listed if not _is_clutter(path))
-        return sorted(listing.ignore_spec(patterns).match_files(kept, negate=True) if patterns else kept)
+        return sorted(
+            listing.ignore_spec(patterns).match_files(kept, negate=True) if patterns else kept
+        )
 
     @cached_property
     def digest(self) -> str:
@@ -53,7 +59,9 @@ class Tree:
             return self
 
         def fill(folder: Path) -> None:
-            for name in sorted(listing.folders_of(self.files)):  # before any link is there to be taken for one
+            for name in sorted(
+                listing.folders_of(self.files)
+            ):  # before any link is there to be taken for one
                 storage.make_folder(folder / name)
             for name in self.files:
                 shutil.copy(self.root / name, folder / name, follow_symlinks=False)
@@ -61,11 +69,15 @@ class Tree:
                 done = git.apply(patch, folder)
                 if done.status:
                     message = f"{patch.name} does not apply to {self.origin}:\n{done.last_words()}"
-                    raise InputError(message, "Rebase the patch, or pin the revision that it was made for.")
+                    raise InputError(
+                        message, "Rebase the patch, or pin the revision that it was made for."
+                    )
 
         for patch in patches:
             if not patch.is_file():
-                raise InputError(f"the patch {patch} does not exist", "Correct its path in the recipe.")
+                raise InputError(
+                    f"the patch {patch} does not exist", "Correct its path in the recipe."
+                )
         key = storage.digest(self.digest, [sha256(str(patch)) for patch in patches])
         return replace(self, root=storage.cached_folder("patched", key, fill), live=False)
 
@@ -73,7 +85,13 @@ class Tree:
         """One reproducible tar file, which is far cheaper to hand to an engine than thousands of files."""
 
         def anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
-            member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", _FIXED_TIME
+            member.uid, member.gid, member.uname, member.gname, member.mtime = (
+                0,
+                0,
+                "",
+                "",
+                _FIXED_TIME,
+            )
             member.mode = 0o755 if member.mode & 0o100 else 0o644
             return member
 
@@ -88,15 +106,22 @@ class Tree:
 def describe(path: Path) -> str:
     """All that matters about a file in an image. A link is never followed."""
     mode = path.lstat().st_mode
-    return f"link {os.readlink(path)}" if stat.S_ISLNK(mode) else f"{mode & 0o100} {sha256(str(path))}"
+    return (
+        f"link {os.readlink(path)}" if stat.S_ISLNK(mode) else f"{mode & 0o100} {sha256(str(path))}"
+    )
 
 
 def _is_clutter(path: str) -> bool:
-    return any(part in listing.NEVER_LISTED or part.endswith((".egg-info", ".pyc")) for part in path.split("/"))
+    return any(
+        part in listing.NEVER_LISTED or part.endswith((".egg-info", ".pyc"))
+        for part in path.split("/")
+    )
 
 
 def _docker_ignores(root: Path) -> Iterator[str]:
     file = root / ".dockerignore"
     for line in map(str.strip, read_text(file).splitlines() if file.is_file() else ()):
-        if line and not line.startswith("#"):  # unlike git's, Docker's patterns all start at the top
+        if line and not line.startswith(
+            "#"
+        ):  # unlike git's, Docker's patterns all start at the top
             yield "!" * line.startswith("!") + "/" + line.lstrip("!").removeprefix("./").lstrip("/")

@@ -36,11 +36,15 @@ def http_session(settings: HostSettings) -> requests.Session:
             return min(super().parse_retry_after(retry_after), 10)
 
         def increment(self, *arguments: Any, **details: Any) -> BoundedRetry:
-            if isinstance(details.get("error"), ReadTimeoutError):  # trying again would multiply the limit
+            if isinstance(
+                details.get("error"), ReadTimeoutError
+            ):  # trying again would multiply the limit
                 raise details["error"]
             return super().increment(*arguments, **details)
 
-    retry = BoundedRetry(3, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False)
+    retry = BoundedRetry(
+        3, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False
+    )
     session = requests.Session()
     for scheme in ("http://", "https://"):
         session.mount(scheme, HTTPAdapter(max_retries=retry))
@@ -60,7 +64,9 @@ class RemoteFile(io.RawIOBase):
     def _request(self, first: int, last: int) -> requests.Response:
         headers = {"Range": f"bytes={first}-{last}", "Accept-Encoding": "identity"}
         response = self.session.get(self.url, headers=headers, stream=True, timeout=timeouts())
-        if response.status_code != 206 or not re.search(r"/\d+$", response.headers.get("Content-Range", "")):
+        if response.status_code != 206 or not re.search(
+            r"/\d+$", response.headers.get("Content-Range", "")
+        ):
             response.close()
             raise OSError("no range requests")
         response.content  # noqa: B018 (frees the connection for the next one)
@@ -100,13 +106,15 @@ def download(url: str, target: IO[bytes], settings: HostSettings) -> str:
             response = session.get(url, stream=True, timeout=timeouts(), auth=auth, headers=headers)
             if not response.ok:
                 raise ServiceError(
-                    f"{shown} answered {response.status_code}", "Check the address and your credentials."
+                    f"{shown} answered {response.status_code}",
+                    "Check the address and your credentials.",
                 )
             for chunk in response.iter_content(1 << 20):
                 size += len(chunk)
                 if size > MAX_DOWNLOAD_BYTES:
                     raise InputError(
-                        f"{shown} is over the limit of {MAX_DOWNLOAD_BYTES >> 30} GiB", "Check the address."
+                        f"{shown} is over the limit of {MAX_DOWNLOAD_BYTES >> 30} GiB",
+                        "Check the address.",
                     )
                 digest.update(chunk)
                 target.write(chunk)
@@ -114,5 +122,7 @@ def download(url: str, target: IO[bytes], settings: HostSettings) -> str:
         raise SilenceError(shown, silence_limit()) from error
     except requests.RequestException as error:
         hint = "Check the network, your proxy settings and SSL_CERT_FILE."
-        raise ServiceError(f"cannot download {shown}: {secrets.redact(str(error))}", hint) from error
+        raise ServiceError(
+            f"cannot download {shown}: {secrets.redact(str(error))}", hint
+        ) from error
     return digest.hexdigest()

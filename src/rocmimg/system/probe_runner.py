@@ -68,7 +68,9 @@ class Environment(abc.ABC):
         """The probe's answer and its last diagnostics. `output` receives all that it printed."""
         with storage.scratch() as folder, (output or folder / "output").open("w+b") as stdout:
             with tarfile.open(folder / "probe.tar", "w") as tar:
-                for name, data in (probe_files(checks=True) | {"request.json": json.dumps(request).encode()}).items():
+                for name, data in (
+                    probe_files(checks=True) | {"request.json": json.dumps(request).encode()}
+                ).items():
                     member = tarfile.TarInfo(name)
                     member.size = len(data)
                     tar.addfile(member, io.BytesIO(data))
@@ -79,7 +81,9 @@ class Environment(abc.ABC):
             stdout.seek(0)
             answers = [line for line in stdout if line.startswith(_ANSWER)]
         if done.status or not answers:
-            hint = "It needs `sh`, Python 3.10 or later as `python3`, and a writable temporary folder."
+            hint = (
+                "It needs `sh`, Python 3.10 or later as `python3`, and a writable temporary folder."
+            )
             if "PermissionError" in done.stderr:
                 hint = "Run this as a user who may write there."
             raise BuildError(f"the probe failed in {self.label}:\n{done.last_words(8)}", hint)
@@ -96,9 +100,14 @@ class LocalEnvironment(Environment):
         """By default the shell's Python, which is not ours when rocmimg is installed as a tool."""
         if python and os.path.isdir(python):
             python = os.path.join(python, "bin", "python")
-        found = shutil.which(python) if python else shutil.which("python3") or shutil.which("python")
+        found = (
+            shutil.which(python) if python else shutil.which("python3") or shutil.which("python")
+        )
         if found is None:
-            raise InputError(f"there is no Python at {python or 'PATH'}", "Pass --python with an interpreter's path.")
+            raise InputError(
+                f"there is no Python at {python or 'PATH'}",
+                "Pass --python with an interpreter's path.",
+            )
         self.label = found
 
     def _run(self, command: str, stdin: IO[bytes], stdout: IO[bytes]) -> process.Completed:

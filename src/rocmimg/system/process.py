@@ -65,13 +65,21 @@ def run(
     stdout: IO[bytes] | None = None,
 ) -> Completed:
     """Run to the end and capture the output. The caller judges the status."""
-    with _started(command, env, cwd, stdin, stdout or subprocess.PIPE, subprocess.PIPE, press_ctrl_c) as child:
+    with _started(
+        command, env, cwd, stdin, stdout or subprocess.PIPE, subprocess.PIPE, press_ctrl_c
+    ) as child:
         output, errors = child.communicate()
-    return Completed(child.returncode, os.fsdecode(output or b""), redact(errors.decode("utf-8", "replace")))
+    return Completed(
+        child.returncode, os.fsdecode(output or b""), redact(errors.decode("utf-8", "replace"))
+    )
 
 
 def stream(
-    command: Command, on_line: Callable[[str], None], *, env: Mapping[str, str] | None = None, stop: Stop = press_ctrl_c
+    command: Command,
+    on_line: Callable[[str], None],
+    *,
+    env: Mapping[str, str] | None = None,
+    stop: Stop = press_ctrl_c,
 ) -> int:
     """Hand over each line of both outputs as it comes, and return the status."""
     with _started(command, env, None, None, subprocess.PIPE, subprocess.STDOUT, stop) as child:
@@ -97,12 +105,20 @@ def watch(
     """
     recent: deque[str] = deque(maxlen=_LINES_REMEMBERED)
     reader, writer = _open_terminal() if as_terminal else os.pipe()
-    with open(reader, "rb", 0) as said, open(writer, "wb", 0) as theirs, tempfile.TemporaryFile() as output:
-        with _started(command, env, cwd, None, writer if as_terminal else output, writer, press_ctrl_c) as child:
+    with (
+        open(reader, "rb", 0) as said,
+        open(writer, "wb", 0) as theirs,
+        tempfile.TemporaryFile() as output,
+    ):
+        with _started(
+            command, env, cwd, None, writer if as_terminal else output, writer, press_ctrl_c
+        ) as child:
             theirs.close()
             deadline = time.monotonic() + silence
             for line in _lines_and_pauses(said, child):
-                if line and line not in recent:  # a progress bar that is only drawn again is no progress
+                if (
+                    line and line not in recent
+                ):  # a progress bar that is only drawn again is no progress
                     recent.append(line)
                     on_line(line)
                     deadline = time.monotonic() + silence
@@ -126,7 +142,9 @@ def _lines_and_pauses(output: IO[bytes], child: subprocess.Popen[bytes]) -> Iter
         selector.register(output, selectors.EVENT_READ)
         while is_open:
             if not selector.select(_PAUSE_SECONDS):
-                is_open = child.poll() is None  # ssh may leave a process behind that keeps the output open
+                is_open = (
+                    child.poll() is None
+                )  # ssh may leave a process behind that keeps the output open
                 yield ""
                 continue
             try:
@@ -200,7 +218,9 @@ def _started(
             start_new_session=True,
         )
     except OSError as error:
-        raise ServiceError(f"cannot run {arguments[0]}: {error.strerror}", "Install it, or put it on PATH.") from error
+        raise ServiceError(
+            f"cannot run {arguments[0]}: {error.strerror}", "Install it, or put it on PATH."
+        ) from error
     _running[child] = (threading.current_thread(), stop)
     try:
         with child:

@@ -33,7 +33,11 @@ def cache_dir(name: str) -> Path:
 
 def cache_sizes() -> dict[str, int]:
     return {
-        folder.name: sum(os.lstat(f"{parent}/{name}").st_size for parent, _, names in os.walk(folder) for name in names)
+        folder.name: sum(
+            os.lstat(f"{parent}/{name}").st_size
+            for parent, _, names in os.walk(folder)
+            for name in names
+        )
         for folder in sorted((cache_root() / LAYOUT).glob("*"))
     }
 
@@ -86,7 +90,9 @@ def write_text(path: Path, text: str) -> None:
 
 def append_text(path: Path, text: str) -> None:
     if path.is_symlink() and not is_stream(path):
-        raise InputError(f"{path} is a link, and nothing is written through a link", "Name the file itself.")
+        raise InputError(
+            f"{path} is a link, and nothing is written through a link", "Name the file itself."
+        )
     with path.open("a", encoding="utf-8") as file:
         file.write(text)
 
@@ -94,7 +100,10 @@ def append_text(path: Path, text: str) -> None:
 def _entry(kind: str, name: str) -> Path:
     """The path of a cache entry. Entries are deleted and written over, so none may lie outside its folder."""
     if name in ("", ".", "..") or "/" in name:
-        raise InputError(f"{name!r} cannot name an entry of the cache", "Check the recipe and the lock for that text.")
+        raise InputError(
+            f"{name!r} cannot name an entry of the cache",
+            "Check the recipe and the lock for that text.",
+        )
     return cache_dir(kind) / name
 
 
@@ -126,8 +135,12 @@ def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
 
 
 def _listing(folder: Path) -> bytes:
-    paths = sorted(os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return digest([(path, (status := os.lstat(path)).st_size, status.st_mtime_ns) for path in paths]).encode()
+    paths = sorted(
+        os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names
+    )
+    return digest(
+        [(path, (status := os.lstat(path)).st_size, status.st_mtime_ns) for path in paths]
+    ).encode()
 
 
 @contextlib.contextmanager

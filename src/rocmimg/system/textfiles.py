@@ -36,7 +36,9 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}", "Check the path.") from error
     if len(data) > limit:
-        raise InputError(f"{path} is over the limit of {limit >> 20} MiB", "Check that it is the right file.")
+        raise InputError(
+            f"{path} is over the limit of {limit >> 20} MiB", "Check that it is the right file."
+        )
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and b"\0" in data[:2]:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
@@ -48,7 +50,9 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
         # Harmless in a comment; anywhere else a guess at the code page could change a path or a value.
         for number, line in enumerate(data.splitlines(), 1):
             if not line.partition(b"#")[0].isascii():
-                raise InputError(f"{path}, line {number}: the text is not UTF-8", "Save it as UTF-8.") from error
+                raise InputError(
+                    f"{path}, line {number}: the text is not UTF-8", "Save it as UTF-8."
+                ) from error
         text = data.decode("cp1252", "replace")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
@@ -61,8 +65,14 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        odd = " The file has typographic quotes or spaces." if set(text) & set("\u201c\u201d\u00a0\u200b") else ""
-        raise InputError(f"{path} is not valid TOML: {error}", f"Correct that line.{odd}") from error
+        odd = (
+            " The file has typographic quotes or spaces."
+            if set(text) & set("\u201c\u201d\u00a0\u200b")
+            else ""
+        )
+        raise InputError(
+            f"{path} is not valid TOML: {error}", f"Correct that line.{odd}"
+        ) from error
 
 
 def read_toml(path: Path) -> dict[str, Any]:

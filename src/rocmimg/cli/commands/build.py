@@ -12,14 +12,35 @@ from rocmimg.cli.terminal import TerminalProgress, show_error, show_json
 
 
 @click.command()
-@click.option("--skip-published", is_flag=True, help="Skip what the registry already has, without pushing.")
+@click.option(
+    "--skip-published", is_flag=True, help="Skip what the registry already has, without pushing."
+)
 @click.option("--builder", metavar="NAME", help="The buildx builder to use.")
-@click.option("--cache-from", multiple=True, metavar="CACHE", help="Passed to the engine. Repeatable.")
-@click.option("--cache-to", multiple=True, metavar="CACHE", help="Passed to the engine. Repeatable.")
-@click.option("-t", "--tag", "tags", multiple=True, metavar="NAME", help="Tag the image. Repeatable.")
-@click.option("-j", "--jobs", type=click.IntRange(1), default=2, show_default=True, help="How many images at once.")
+@click.option(
+    "--cache-from", multiple=True, metavar="CACHE", help="Passed to the engine. Repeatable."
+)
+@click.option(
+    "--cache-to", multiple=True, metavar="CACHE", help="Passed to the engine. Repeatable."
+)
+@click.option(
+    "-t", "--tag", "tags", multiple=True, metavar="NAME", help="Tag the image. Repeatable."
+)
+@click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(1),
+    default=2,
+    show_default=True,
+    help="How many images at once.",
+)
 @flags.together(
-    flags.targets, flags.everything, flags.archs, flags.registry, flags.push, flags.planning, flags.skip_checks
+    flags.targets,
+    flags.everything,
+    flags.archs,
+    flags.registry,
+    flags.push,
+    flags.planning,
+    flags.skip_checks,
 )
 @flags.together(flags.report_files, flags.verbose, flags.as_json)
 def build(
@@ -53,5 +74,9 @@ def build(
     errors = [(outcome, outcome.error) for outcome in outcomes if outcome.error]
     for outcome, error in errors:
         show_error(error, f"{outcome.name}/{outcome.arch}: " * (len(outcomes) > 1))
-    write_report_files({f"{o.name} {o.arch}": report for o in outcomes if (report := o.report_for_ci)}, junit, summary)
+    write_report_files(
+        {f"{o.name} {o.arch}": report for o in outcomes if (report := o.report_for_ci)},
+        junit,
+        summary,
+    )
     return errors[0][1].exit_code if errors else 0

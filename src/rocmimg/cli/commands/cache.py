@@ -23,4 +23,6 @@ def cache(action: str, as_json: bool) -> None:
     else:
         say(f"{storage.cache_root()}: {sum(sizes.values()) / 1e6:.1f} MB")
         if sizes:
-            show_table(("cache", "size"), [(name, f"{size / 1e6:.1f} MB") for name, size in sizes.items()])
+            show_table(
+                ("cache", "size"), [(name, f"{size / 1e6:.1f} MB") for name, size in sizes.items()]
+            )

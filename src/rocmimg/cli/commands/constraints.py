@@ -14,7 +14,12 @@ from rocmimg.cli.terminal import TerminalProgress, say, show_json
 @click.option("-o", "--output", type=flags.FILE, help="Write this file.")
 @flags.together(flags.python, flags.base, flags.engine, flags.keep, flags.as_json)
 def constraints(
-    output: Path | None, python: str | None, base: str | None, engine: str | None, keep: tuple[str, ...], as_json: bool
+    output: Path | None,
+    python: str | None,
+    base: str | None,
+    engine: str | None,
+    keep: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Print pip constraints for the environment at hand, or for --base."""
     from rocmimg.engine import find_engine
@@ -26,7 +31,11 @@ def constraints(
     if python and base:
         raise click.UsageError("give --python or --base, not both")
     with TerminalProgress() as progress:
-        environment = environment_of(find_engine(engine), base, progress) if base else LocalEnvironment(python)
+        environment = (
+            environment_of(find_engine(engine), base, progress)
+            if base
+            else LocalEnvironment(python)
+        )
         text = constraints_for(environment, keep, progress)
     if output:
         storage.write_text(output, text)

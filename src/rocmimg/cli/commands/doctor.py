@@ -23,7 +23,8 @@ def doctor(engine: str | None, as_json: bool) -> int:
         show_json({"checks": [asdict(entry) for entry in found]})
     else:
         rows = [
-            (entry.id, entry.status, f"{entry.detail}. {entry.fix}" if entry.fix else entry.detail) for entry in found
+            (entry.id, entry.status, f"{entry.detail}. {entry.fix}" if entry.fix else entry.detail)
+            for entry in found
         ]
         show_table(("check", "status", "detail"), rows, STATUS_COLOURS)
     return int(any(entry.status == "failed" for entry in found))

@@ -11,8 +11,12 @@ from rocmimg.cli.terminal import TerminalProgress, as_yaml, say, show_json, show
 
 
 @click.command()
-@click.option("--format", "kind", required=True, type=click.Choice(["sif", "squashfs", "kubernetes"]))
-@click.option("-o", "--output", type=flags.FILE, help="The file to write. A Job is printed without it.")
+@click.option(
+    "--format", "kind", required=True, type=click.Choice(["sif", "squashfs", "kubernetes"])
+)
+@click.option(
+    "-o", "--output", type=flags.FILE, help="The file to write. A Job is printed without it."
+)
 @click.option(
     "--gpus",
     "count",

@@ -12,11 +12,18 @@ from rocmimg.cli.terminal import say, show_json
 
 @click.command()
 @click.argument("path", default=".", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--extra", "extras", multiple=True, metavar="NAME", help="Install this extra too. Repeatable.")
+@click.option(
+    "--extra", "extras", multiple=True, metavar="NAME", help="Install this extra too. Repeatable."
+)
 @click.option("--force", is_flag=True, help="Overwrite an existing recipe.")
 @flags.together(flags.archs, flags.base, flags.as_json)
 def init(
-    path: Path, extras: tuple[str, ...], archs: tuple[str, ...], base: str | None, force: bool, as_json: bool
+    path: Path,
+    extras: tuple[str, ...],
+    archs: tuple[str, ...],
+    base: str | None,
+    force: bool,
+    as_json: bool,
 ) -> None:
     """Write a first rocmimg.toml for a project."""
     from rocmimg.project.starter import write_recipe

@@ -23,15 +23,25 @@ def inspect(image: str, engine: str | None, verbose: bool, as_json: bool) -> Non
         inventory = take_inventory(environment, progress)
     notice = environment.image.labels.get(labels.NOTICE)
     if as_json:
-        show_json({"image": image, "id": environment.image.id, "notice": notice, **inventory.to_json()})
+        show_json(
+            {"image": image, "id": environment.image.id, "notice": notice, **inventory.to_json()}
+        )
         return
-    say(f"Python {inventory.markers['python_full_version']} at {inventory.python}, glibc {inventory.glibc}")
+    say(
+        f"Python {inventory.markers['python_full_version']} at {inventory.python}, glibc {inventory.glibc}"
+    )
     protected = inventory.protected()
     say(f"ROCm {inventory.rocm or 'unknown'}, HIP {inventory.hip or 'none'}")
     say(f"{len(protected)} of {len(inventory.distributions)} packages are protected\n")
     shown = [dist for dist in inventory.distributions.values() if verbose or dist.name in protected]
     rows = [
-        (dist.name, dist.version, dist.kind, " ".join(dist.targets or "-"), protected.get(dist.name, "-"))
+        (
+            dist.name,
+            dist.version,
+            dist.kind,
+            " ".join(dist.targets or "-"),
+            protected.get(dist.name, "-"),
+        )
         for dist in shown
     ]
     show_table(("package", "version", "kind", "targets", "protected as"), rows)

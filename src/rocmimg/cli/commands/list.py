@@ -26,6 +26,7 @@ def list_stacks(as_json: bool) -> None:
         show_json({"stacks": stacks})
     else:
         rows = [
-            (stack["name"], " ".join(stack["archs"]), TESTED[stack["tested"]], stack["description"]) for stack in stacks
+            (stack["name"], " ".join(stack["archs"]), TESTED[stack["tested"]], stack["description"])
+            for stack in stacks
         ]
         show_table(("stack", "archs", "tested", "description"), rows)

@@ -13,7 +13,11 @@ from rocmimg.cli.terminal import TerminalProgress, show_json, show_yaml
 
 @click.command()
 @click.option(
-    "--format", "kind", type=click.Choice(["github", "buildkite", "bake"]), default="github", show_default=True
+    "--format",
+    "kind",
+    type=click.Choice(["github", "buildkite", "bake"]),
+    default="github",
+    show_default=True,
 )
 @click.option(
     "-o",
@@ -22,9 +26,16 @@ from rocmimg.cli.terminal import TerminalProgress, show_json, show_yaml
     metavar="DIR",
     help="For bake: where to render the contexts.",
 )
-@flags.together(flags.targets, flags.everything, flags.archs, flags.registry, flags.push, flags.planning)
+@flags.together(
+    flags.targets, flags.everything, flags.archs, flags.registry, flags.push, flags.planning
+)
 def matrix(
-    targets: tuple[str, ...], everything: bool, archs: tuple[str, ...], kind: str, output: Path | None, **options: Any
+    targets: tuple[str, ...],
+    everything: bool,
+    archs: tuple[str, ...],
+    kind: str,
+    output: Path | None,
+    **options: Any,
 ) -> None:
     """Print the builds as a GitHub Actions matrix, a Buildkite pipeline or a bake file. By default, every stack."""
     from rocmimg.build.options import Options

@@ -23,7 +23,9 @@ def plan(target: str, arch: str, verbose: bool, as_json: bool, **options: Any) -
         show_json(planned.to_json())
     else:
         say(f"{planned.recipe.name} for {planned.arch} on {job.order.base_name}")
-        say(f"Protected: {', '.join(f'{name} {planned.versions[name]}' for name in planned.protected)}\n")
+        say(
+            f"Protected: {', '.join(f'{name} {planned.versions[name]}' for name in planned.protected)}\n"
+        )
         show_findings(planned.findings, verbose)
     for note in job.locks.notes(planned):
         warn(note)

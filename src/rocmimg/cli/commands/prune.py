@@ -26,10 +26,15 @@ def prune(path: Path, output: Path | None, as_json: bool) -> None:
         storage.write_text(output, pruned.text)
     if as_json:
         show_json(
-            {"text": pruned.text, "changes": [{"place": place, **asdict(change)} for place, change in pruned.changes]}
+            {
+                "text": pruned.text,
+                "changes": [{"place": place, **asdict(change)} for place, change in pruned.changes],
+            }
         )
         return
     if not output:
         click.echo(pruned.text.encode(), nl=False)
     for place, change in pruned.changes:
-        click.echo(printable(f"{place}: {change.action} {change.subject}: {change.reason}"), err=True)
+        click.echo(
+            printable(f"{place}: {change.action} {change.subject}: {change.reason}"), err=True
+        )

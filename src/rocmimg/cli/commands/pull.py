@@ -9,10 +9,17 @@ from rocmimg.cli.terminal import TerminalProgress, say, show_json
 
 
 @click.command()
-@click.option("-t", "--tag", help="An immutable tag from `rocmimg tags`, in place of the arch's newest.")
+@click.option(
+    "-t", "--tag", help="An immutable tag from `rocmimg tags`, in place of the arch's newest."
+)
 @flags.together(flags.target, flags.host_arch, flags.registry, flags.engine, flags.as_json)
 def pull(
-    target: str, tag: str | None, arch: str | None, registry: str | None, engine: str | None, as_json: bool
+    target: str,
+    tag: str | None,
+    arch: str | None,
+    registry: str | None,
+    engine: str | None,
+    as_json: bool,
 ) -> None:
     """Fetch a published image for this machine's GPUs."""
     from rocmimg.engine import find_engine

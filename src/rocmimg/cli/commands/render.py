@@ -14,7 +14,12 @@ from rocmimg.cli.terminal import say, show_json
 
 @click.command()
 @click.option(
-    "-o", "--output", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The folder to write."
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="The folder to write.",
 )
 @flags.together(flags.target, flags.arch, flags.planning, flags.skip_checks, flags.as_json)
 def render(target: str, arch: str, output: Path, as_json: bool, **options: Any) -> None:

@@ -12,9 +12,24 @@ from rocmimg.cli.terminal import TerminalProgress, say, warn
 
 
 @click.command()
-@click.option("--gpus", metavar="0,1|all|none", help="Which of the visible GPUs to use. By default, all.")
-@click.option("-e", "--env", multiple=True, metavar="NAME[=VALUE]", help="Set or forward a variable. Repeatable.")
-@click.option("-v", "--volume", "volumes", multiple=True, metavar="HOST:CONTAINER", help="Mount a folder. Repeatable.")
+@click.option(
+    "--gpus", metavar="0,1|all|none", help="Which of the visible GPUs to use. By default, all."
+)
+@click.option(
+    "-e",
+    "--env",
+    multiple=True,
+    metavar="NAME[=VALUE]",
+    help="Set or forward a variable. Repeatable.",
+)
+@click.option(
+    "-v",
+    "--volume",
+    "volumes",
+    multiple=True,
+    metavar="HOST:CONTAINER",
+    help="Mount a folder. Repeatable.",
+)
 @click.option("--network", metavar="MODE", help="The container's network.")
 @click.option("--privileged", is_flag=True, help="Give the container every privilege.")
 @click.option("--print", "only_print", is_flag=True, help="Print the command and do not run it.")
@@ -45,7 +60,9 @@ def run(
     options = RunOptions(gpus, env, volumes, network, privileged, on_terminal)
     wanted = Wanted(target, command, smoke, arch, registry)
     with TerminalProgress(verbose=True) as progress:
-        arguments, secrets = prepare_run(chosen, wanted, options, progress, starts_here=not only_print)
+        arguments, secrets = prepare_run(
+            chosen, wanted, options, progress, starts_here=not only_print
+        )
     if only_print:
         say(shlex.join([chosen.name, *arguments]))
         if secrets:

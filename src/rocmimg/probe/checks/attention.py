@@ -25,7 +25,11 @@ def _backend(expected: Expected) -> tuple[str, Dist | None]:
         return "compiled", dist
     if evidence.cuda:
         return "cuda", dist
-    return ("triton" if any(path.endswith("/flash_attn_triton_amd/interface_fa.py") for path in files) else "?"), dist
+    return (
+        "triton"
+        if any(path.endswith("/flash_attn_triton_amd/interface_fa.py") for path in files)
+        else "?"
+    ), dist
 
 
 def backend_is_usable(expected: Expected) -> Result:
@@ -33,29 +37,44 @@ def backend_is_usable(expected: Expected) -> Result:
     switch = os.environ.get(SWITCH)
     if dist is None:
         if expected.needs_flash_attn:
-            return Result(FAILED, f"flash-attn is not installed, and the recipe needs it. {REINSTALL}")
+            return Result(
+                FAILED, f"flash-attn is not installed, and the recipe needs it. {REINSTALL}"
+            )
         return Result(NOT_CHECKED, "flash-attn is not installed")
     if backend == "cuda":
         return Result(FAILED, f"{dist} is a CUDA build. {REINSTALL}")
     if backend == "?":
-        return Result(NOT_CHECKED, f"{dist} has a layout that we do not know; `rocmimg-check --gpu` tests it")
+        return Result(
+            NOT_CHECKED, f"{dist} has a layout that we do not know; `rocmimg-check --gpu` tests it"
+        )
     if backend == "compiled":
         if not expected.arch:
             return NO_ARCH
-        result = judge_targets(target_sets(dist, [], expected) or {str(dist): None}, expected.arch, expected)
+        result = judge_targets(
+            target_sets(dist, [], expected) or {str(dist): None}, expected.arch, expected
+        )
         if switch == "TRUE" and result.status != FAILED:
-            return Result(WARNING, f"{dist} is compiled, but {SWITCH}=TRUE bypasses its kernels. Unset it.")
+            return Result(
+                WARNING, f"{dist} is compiled, but {SWITCH}=TRUE bypasses its kernels. Unset it."
+            )
         return result
     if switch != "TRUE":
         state = "is not set" if switch is None else f"is {switch!r}"
         return Result(
-            FAILED, f"{dist} has only its Triton backend, and {SWITCH} {state}. Set it to exactly TRUE in ENV."
+            FAILED,
+            f"{dist} has only its Triton backend, and {SWITCH} {state}. Set it to exactly TRUE in ENV.",
         )
     try:
         from flash_attn import flash_attn_varlen_func  # noqa: F401
     except Exception as error:
-        if os.environ.get("FLASH_ATTENTION_TRITON_AMD_AUTOTUNE", "").lower() in ("1", "true", "yes"):
-            return Result(NOT_CHECKED, "with FLASH_ATTENTION_TRITON_AMD_AUTOTUNE set, importing needs a GPU")
+        if os.environ.get("FLASH_ATTENTION_TRITON_AMD_AUTOTUNE", "").lower() in (
+            "1",
+            "true",
+            "yes",
+        ):
+            return Result(
+                NOT_CHECKED, "with FLASH_ATTENTION_TRITON_AMD_AUTOTUNE set, importing needs a GPU"
+            )
         return Result(FAILED, f"{dist} does not import: {describe(error)}. {REINSTALL}")
     return Result(PASSED, f"{dist} imports with its Triton-AMD backend")
 
@@ -64,7 +83,11 @@ def known_limits(expected: Expected) -> list[Result]:
     backend, dist = _backend(expected)
     if backend != "triton" or dist is None or not dist.version.startswith("2.8.3"):
         return []
-    return [Result(WARNING, f"the Triton backend of {dist} silently ignores sliding windows and softcap")]
+    return [
+        Result(
+            WARNING, f"the Triton backend of {dist} silently ignores sliding windows and softcap"
+        )
+    ]
 
 
 def compiles(expected: Expected) -> list[Result]:
@@ -83,12 +106,20 @@ def _on_cpu(expected: Expected, interpret: bool) -> list[Result]:
         return [NO_ARCH]
     # The `flash-attn` check judges the switch; this one is about the kernels.
     os.environ.update(
-        {SWITCH: "TRUE", "FLASH_ATTENTION_TRITON_AMD_AUTOTUNE": "0", "TRITON_INTERPRET": str(int(interpret))}
+        {
+            SWITCH: "TRUE",
+            "FLASH_ATTENTION_TRITON_AMD_AUTOTUNE": "0",
+            "TRITON_INTERPRET": str(int(interpret)),
+        }
     )
     try:
         compiled = _pretend_gpu(expected.arch or "gfx942", interpret)
     except Exception as error:
-        how = "Triton's interpreter (which before 3.7 needs numpy below 2.4)" if interpret else "Triton without a GPU"
+        how = (
+            "Triton's interpreter (which before 3.7 needs numpy below 2.4)"
+            if interpret
+            else "Triton without a GPU"
+        )
         return [Result(NOT_CHECKED, f"{how} fails on a trivial kernel here: {describe(error)}")]
     from . import packed
 
@@ -101,13 +132,26 @@ def _on_cpu(expected: Expected, interpret: bool) -> list[Result]:
         found = packed.run_flash_attn("cpu")
     except Exception as error:
         action = "run" if interpret else f"compile for {expected.arch}"
-        return [Result(FAILED, f"the varlen kernels of {dist} do not {action}: {describe(error)}. {REINSTALL}")]
+        return [
+            Result(
+                FAILED,
+                f"the varlen kernels of {dist} do not {action}: {describe(error)}. {REINSTALL}",
+            )
+        ]
     if interpret:
         return [packed.judge(found, str(dist))]
     names = {kernel.name for kernel in compiled if kernel.asm["hsaco"]}
     if len(names) < 2:
-        return [Result(FAILED, f"{dist} did not launch both a forward and a backward kernel. {REINSTALL}")]
-    return [Result(PASSED, f"{len(names)} varlen forward and backward kernels compile for {expected.arch}")]
+        return [
+            Result(
+                FAILED, f"{dist} did not launch both a forward and a backward kernel. {REINSTALL}"
+            )
+        ]
+    return [
+        Result(
+            PASSED, f"{len(names)} varlen forward and backward kernels compile for {expected.arch}"
+        )
+    ]
 
 
 def _pretend_gpu(arch: str, interpret: bool) -> list[Any]:

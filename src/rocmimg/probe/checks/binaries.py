@@ -10,7 +10,9 @@ from .model import FAILED, NO_ARCH, NOT_CHECKED, PASSED, WARNING, Expected, Resu
 def no_cuda_packages(expected: Expected) -> Result:
     rules, problems, tolerated = expected.rules, [], []
     added = [
-        dist for dist in installed().values() if expected.is_added(dist) and dist.name not in rules["cuda_allowed"]
+        dist
+        for dist in installed().values()
+        if expected.is_added(dist) and dist.name not in rules["cuda_allowed"]
     ]
     for dist in added:
         evidence = gather(dist.files(), rules)
@@ -19,14 +21,17 @@ def no_cuda_packages(expected: Expected) -> Result:
         if dist.name in expected.allow_cuda:
             tolerated.append(f"{dist} ({expected.allow_cuda[dist.name]})")
         else:
-            problems.append(f"{dist} ({evidence.cuda[0] if evidence.cuda else 'listed as CUDA-only'})")
+            problems.append(
+                f"{dist} ({evidence.cuda[0] if evidence.cuda else 'listed as CUDA-only'})"
+            )
     if problems:
         fix = "Use `drop` or a ROCm build as a component; use `allow-cuda` if its GPU code never runs."
         return Result(FAILED, f"CUDA-only: {some(problems, 10)}. {fix}")
     if tolerated:
         return Result(WARNING, f"CUDA-only, allowed by the recipe: {some(tolerated, 10)}")
     return Result(
-        PASSED, f"none of {len(added)} {'installed' if expected.base is None else 'added'} packages is CUDA-only"
+        PASSED,
+        f"none of {len(added)} {'installed' if expected.base is None else 'added'} packages is CUDA-only",
     )
 
 
@@ -37,14 +42,23 @@ def target_sets(dist: Dist, names: list[str], expected: Expected) -> dict[str, l
         if dist.name == "torch" or evidence.bundles:
             return {str(dist): kernel_targets(dist, evidence, names, expected.rules)}
         return {}
-    pieces = {f"{path} of {dist}": sorted(found) if found else None for path, found in evidence.bundles.items()}
+    pieces = {
+        f"{path} of {dist}": sorted(found) if found else None
+        for path, found in evidence.bundles.items()
+    }
     # Stand-alone code objects come one to a target, so they count together.
-    return pieces | ({f"the code objects of {dist}": sorted(evidence.loose)} if evidence.loose else {})
+    return pieces | (
+        {f"the code objects of {dist}": sorted(evidence.loose)} if evidence.loose else {}
+    )
 
 
 def judge_targets(pieces: dict[str, list[str] | None], arch: str, expected: Expected) -> Result:
     verdicts = {piece: covers(targets, arch, expected.rules) for piece, targets in pieces.items()}
-    lacking = [f"{piece} has {some(pieces[piece] or (), 20)}" for piece, ok in verdicts.items() if ok is False]
+    lacking = [
+        f"{piece} has {some(pieces[piece] or (), 20)}"
+        for piece, ok in verdicts.items()
+        if ok is False
+    ]
     if lacking:
         fix = "Choose a base for that arch, or make the package's build honour PYTORCH_ROCM_ARCH."
         return Result(FAILED, f"no code for {arch}: {some(lacking, separator='; ')}. {fix}")

@@ -12,11 +12,16 @@ from .catalogue import IDS
 from .model import FAILED, Expected
 from .runner import run_checks, stored_expectations
 
-TITLES = {"stack": "Checking torch, Triton and flash-attn", "image": "Checking files, packages and imports"}
+TITLES = {
+    "stack": "Checking torch, Triton and flash-attn",
+    "image": "Checking files, packages and imports",
+}
 
 
 def main(home: Path, arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser("rocmimg-check", description="Check that this image is still sound.")
+    parser = argparse.ArgumentParser(
+        "rocmimg-check", description="Check that this image is still sound."
+    )
     parser.add_argument("--gpu", action="store_true", help="also run the checks that need a GPU")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--skip-check", action="append", default=[], choices=IDS, metavar="ID")
@@ -26,7 +31,9 @@ def main(home: Path, arguments: list[str]) -> int:
 
     stored = stored_expectations(Path(options.state) if options.state else None)
     if not stored:
-        parser.error("this environment was neither built nor guarded by rocmimg; use `rocmimg check`")
+        parser.error(
+            "this environment was neither built nor guarded by rocmimg; use `rocmimg check`"
+        )
     expected = Expected(**stored)
     expected.skip += options.skip_check
     phases = [options.phase] if options.phase else ["stack", "image", *["gpu"] * options.gpu]

@@ -12,7 +12,10 @@ from .model import FAILED, NOT_CHECKED, PASSED, WARNING, Expected, Result, some
 
 def protected_files_unchanged(expected: Expected) -> Result:
     if not expected.fingerprints or expected.protected is None:
-        return Result(NOT_CHECKED, "nothing to compare with; pass --base, or run `rocmimg guard` before installing")
+        return Result(
+            NOT_CHECKED,
+            "nothing to compare with; pass --base, or run `rocmimg guard` before installing",
+        )
     dists, problems, seen, count = installed(), [], set(), 0
     for before in read_snapshots(map(Path, expected.fingerprints)):
         if before.name not in expected.protected:
@@ -24,15 +27,27 @@ def protected_files_unchanged(expected: Expected) -> Result:
             if before.name not in expected.unlocked:
                 problems.append(f"{before.name} {before.version} was uninstalled")
         elif dist.info != before.info:
-            problems.append(f"{before.name} {before.version} was replaced by {dist.version} in {dist.location}")
+            problems.append(
+                f"{before.name} {before.version} was replaced by {dist.version} in {dist.location}"
+            )
         else:
-            differences = compare(before, stamps({*before.files, *dist.footprint()}, expected.rules))
+            differences = compare(
+                before, stamps({*before.files, *dist.footprint()}, expected.rules)
+            )
             if dist.checkout:
                 del differences["added"]  # working in a checkout leaves files there
             if paths := [path for listed in differences.values() for path in listed]:
-                counts = ", ".join(f"{len(listed)} {how}" for how, listed in differences.items() if listed)
-                problems.append(f"{dist}: {counts}, such as {paths[0]}{_culprits(set(paths), dist.info)}")
-    problems += [f"{name} has no fingerprint" for name in expected.protected if name not in seen and name in dists]
+                counts = ", ".join(
+                    f"{len(listed)} {how}" for how, listed in differences.items() if listed
+                )
+                problems.append(
+                    f"{dist}: {counts}, such as {paths[0]}{_culprits(set(paths), dist.info)}"
+                )
+    problems += [
+        f"{name} has no fingerprint"
+        for name in expected.protected
+        if name not in seen and name in dists
+    ]
     if problems:
         fix = "Rebuild without that install, or declare it with `replaces` in the recipe."
         return Result(FAILED, f"{some(problems, separator='; ')}. {fix}")
@@ -40,7 +55,11 @@ def protected_files_unchanged(expected: Expected) -> Result:
 
 
 def _culprits(paths: set[str], own_info: str) -> str:
-    others = [dist for dist in every_dist() if dist.info != own_info and not paths.isdisjoint(dist.recorded())]
+    others = [
+        dist
+        for dist in every_dist()
+        if dist.info != own_info and not paths.isdisjoint(dist.recorded())
+    ]
     return f", written by {some(others)}" if others else ""
 
 

@@ -19,15 +19,24 @@ def devices_match(expected: Expected) -> Result:
     if not torch.cuda.is_available():
         fix = "Start the container with /dev/kfd, /dev/dri and their groups; `rocmimg doctor` examines the host."
         return Result(FAILED, f"--gpu was asked for, but torch finds no GPU. {fix}")
-    devices = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    archs = sorted({getattr(device, "gcnArchName", device.name).partition(":")[0] for device in devices})
+    devices = [
+        torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())
+    ]
+    archs = sorted(
+        {getattr(device, "gcnArchName", device.name).partition(":")[0] for device in devices}
+    )
     if expected.arch and archs != [expected.arch]:
-        return Result(FAILED, f"the image is for {expected.arch}, the GPUs are {', '.join(archs)}. Use their image.")
+        return Result(
+            FAILED,
+            f"the image is for {expected.arch}, the GPUs are {', '.join(archs)}. Use their image.",
+        )
     return Result(PASSED, f"{len(devices)} x {', '.join(archs)}")
 
 
 def _compare(what: str, found: Any, wanted: Any) -> Result:
-    error = float(((found.float().cpu() - wanted).abs().max() / wanted.abs().max()).nan_to_num(torch.inf))
+    error = float(
+        ((found.float().cpu() - wanted).abs().max() / wanted.abs().max()).nan_to_num(torch.inf)
+    )
     if error < 1e-2:
         return Result(PASSED, f"{what} matches the CPU (relative error {error:.1e})")
     return Result(FAILED, f"{what} differs from the CPU (relative error {error:.1e}). {SUSPECT}")
@@ -40,8 +49,12 @@ def _matrix(side: int) -> Any:
 
 def matmul(expected: Expected) -> Result:
     matrix, count = _matrix(512), torch.cuda.device_count()
-    products = torch.stack([(matrix.cuda(index) @ matrix.cuda(index)).cpu() for index in range(count)])
-    return _compare(f"an fp16 matmul on {count} device(s)", products, matrix.float() @ matrix.float())
+    products = torch.stack(
+        [(matrix.cuda(index) @ matrix.cuda(index)).cpu() for index in range(count)]
+    )
+    return _compare(
+        f"an fp16 matmul on {count} device(s)", products, matrix.float() @ matrix.float()
+    )
 
 
 def triton_launch(expected: Expected) -> Result:
@@ -57,7 +70,11 @@ def torch_compile(expected: Expected) -> Result:
         return (values.sin() * values + 1).softmax(-1)
 
     values = _matrix(256).float()
-    return _compare("a torch.compile function", torch.compile(layer, fullgraph=True)(values.cuda()), layer(values))
+    return _compare(
+        "a torch.compile function",
+        torch.compile(layer, fullgraph=True)(values.cuda()),
+        layer(values),
+    )
 
 
 def flash_attention(expected: Expected) -> Result:
@@ -84,7 +101,9 @@ def reduce_on_rank(rank: int, size: int, store: str, backend: str) -> None:
 def reduce_across(size: int, backend: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (size, f"{scratch}/store", backend)
-        torch.multiprocessing.start_processes(reduce_on_rank, arguments, nprocs=size, start_method="spawn")
+        torch.multiprocessing.start_processes(
+            reduce_on_rank, arguments, nprocs=size, start_method="spawn"
+        )
 
 
 def all_reduce(expected: Expected) -> Result:

@@ -37,8 +37,14 @@ def _import_each(names: list[str]) -> dict[str, Outcome]:
 
 
 def _judge(outcomes: dict[str, Outcome], fix: str) -> Result:
-    problems = [f"{name}: {_cause(outcome)}" for name, outcome in outcomes.items() if outcome.answer is None]
-    return Result(FAILED, f"{'; '.join(problems)}. {fix}") if problems else Result(PASSED, some(outcomes, 12))
+    problems = [
+        f"{name}: {_cause(outcome)}" for name, outcome in outcomes.items() if outcome.answer is None
+    ]
+    return (
+        Result(FAILED, f"{'; '.join(problems)}. {fix}")
+        if problems
+        else Result(PASSED, some(outcomes, 12))
+    )
 
 
 def _cause(outcome: Outcome) -> str:
@@ -54,7 +60,9 @@ def _cause(outcome: Outcome) -> str:
 
 def modules_import(expected: Expected) -> list[Result]:
     outcomes = _import_each(expected.imports or ["torch"])
-    fix = "Add or pin the package in the recipe; if the import needs a GPU, move it to `gpu-imports`."
+    fix = (
+        "Add or pin the package in the recipe; if the import needs a GPU, move it to `gpu-imports`."
+    )
     return [_judge(outcomes, fix), _one_hip_runtime(outcomes, expected)._replace(id=HIP_RUNTIME)]
 
 
@@ -71,7 +79,8 @@ def _one_hip_runtime(outcomes: dict[str, Outcome], expected: Expected) -> Result
                 copies[stem].add(os.path.realpath(path))
     if doubled := [" and ".join(sorted(paths)) for paths in copies.values() if len(paths) > 1]:
         return Result(
-            WARNING, f"two copies are loaded: {'; '.join(doubled)}. Check LD_LIBRARY_PATH and vendored copies."
+            WARNING,
+            f"two copies are loaded: {'; '.join(doubled)}. Check LD_LIBRARY_PATH and vendored copies.",
         )
     return Result(PASSED, "the imports load no ROCm runtime library twice")
 
@@ -94,11 +103,16 @@ def nothing_shadowed(expected: Expected) -> Result:
         seen = _origin(name)
         del sys.path[0]
         if seen is None:
-            problems.append(f"`import {name}` gives the empty namespace package {here}/{name}, not {real}")
+            problems.append(
+                f"`import {name}` gives the empty namespace package {here}/{name}, not {real}"
+            )
         elif seen != real and any(_provides(dist, name, real, expected) for dist in protected):
             problems.append(f"`import {name}` gives {seen}, not the protected {real}")
     if problems:
-        return Result(FAILED, f"{some(problems, separator='; ')}. Rename it, or start in another working directory.")
+        return Result(
+            FAILED,
+            f"{some(problems, separator='; ')}. Rename it, or start in another working directory.",
+        )
     return Result(PASSED, f"nothing in {here} hides an installed package")
 
 

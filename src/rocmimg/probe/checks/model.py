@@ -49,7 +49,9 @@ class Expected:
         return protection(dist.name, dist.kind, False, self.rules) is not None
 
     def is_added(self, dist: Dist) -> bool:
-        return self.base is None or self.base.get(dist.name) != dist.version or dist.name in self.built
+        return (
+            self.base is None or self.base.get(dist.name) != dist.version or dist.name in self.built
+        )
 
 
 class Result(NamedTuple):

@@ -44,24 +44,37 @@ def requirements_hold(expected: Expected) -> Result:
     try:
         from ..requirements import find_breaks
     except ImportError:
-        return Result(NOT_CHECKED, "neither packaging nor pip is installed to read requirements with")
+        return Result(
+            NOT_CHECKED, "neither packaging nor pip is installed to read requirements with"
+        )
     dists = installed()
     packages = {name: (dist.version, dist.requires) for name, dist in dists.items()}
     protected = [name for name, dist in dists.items() if expected.protects(dist)]
     breaks = find_breaks(packages, marker_environment(), protected, expected.rules["triton_names"])
     if breaks and expected.inherited_breaks is None:
-        return Result(WARNING, f"{some(breaks, separator='; ')}. Pass --base to tell new breaks from inherited ones.")
-    inherited = [item for item in breaks if [item.package, item.needs] in (expected.inherited_breaks or [])]
+        return Result(
+            WARNING,
+            f"{some(breaks, separator='; ')}. Pass --base to tell new breaks from inherited ones.",
+        )
+    inherited = [
+        item for item in breaks if [item.package, item.needs] in (expected.inherited_breaks or [])
+    ]
     new = [
         item
         for item in breaks
         if item not in inherited
-        and not any(by in ("*", item.package) and needs in ("*", item.needs) for by, needs in expected.declared_breaks)
+        and not any(
+            by in ("*", item.package) and needs in ("*", item.needs)
+            for by, needs in expected.declared_breaks
+        )
     ]
     if new:
         fix = "Add what is missing, or declare the break with `drop`, `override` or `no-deps`."
         return Result(FAILED, f"{some(new, 10, '; ')}. {fix}")
-    return Result(PASSED, f"no new break ({len(inherited)} inherited, {len(breaks) - len(inherited)} declared)")
+    return Result(
+        PASSED,
+        f"no new break ({len(inherited)} inherited, {len(breaks) - len(inherited)} declared)",
+    )
 
 
 def seal_holds(expected: Expected) -> Result:
@@ -80,5 +93,8 @@ def seal_holds(expected: Expected) -> Result:
         if lost := [text for text in texts if text not in content]:
             problems.append(f"{path} no longer has {lost[0]!r}")
     if problems:
-        return Result(FAILED, f"the seal is open: {some(problems, separator='; ')}. Undo that, or run `rocmimg guard`.")
+        return Result(
+            FAILED,
+            f"the seal is open: {some(problems, separator='; ')}. Undo that, or run `rocmimg guard`.",
+        )
     return Result(PASSED, "pip and uv will keep the protected packages")

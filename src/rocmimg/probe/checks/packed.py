@@ -18,7 +18,10 @@ TOLERANCE = 1e-2
 def inputs() -> list[Any]:
     """Query, key, value and the output's gradient. Triton's interpreter gets bf16 silently wrong, hence fp16."""
     torch.manual_seed(0)
-    return [torch.randn(CUTS[-1], n, HEAD_SIZE).half() for n in (QUERY_HEADS, KEY_HEADS, KEY_HEADS, QUERY_HEADS)]
+    return [
+        torch.randn(CUTS[-1], n, HEAD_SIZE).half()
+        for n in (QUERY_HEADS, KEY_HEADS, KEY_HEADS, QUERY_HEADS)
+    ]
 
 
 def run_flash_attn(device: str) -> list[Any]:
@@ -29,7 +32,10 @@ def run_flash_attn(device: str) -> list[Any]:
     cuts = torch.tensor(CUTS, dtype=torch.int32, device=device)
     longest = max(end - start for start, end in itertools.pairwise(CUTS))
     output = flash_attn_varlen_func(*operands, cuts, cuts, longest, longest, causal=True)
-    return [tensor.detach().float().cpu() for tensor in (output, *torch.autograd.grad(output, operands, gradient))]
+    return [
+        tensor.detach().float().cpu()
+        for tensor in (output, *torch.autograd.grad(output, operands, gradient))
+    ]
 
 
 def reference(cuts: tuple[int, ...]) -> list[Any]:
@@ -37,9 +43,13 @@ def reference(cuts: tuple[int, ...]) -> list[Any]:
     query, key, value = (tensor.requires_grad_() for tensor in operands)
     sequence = torch.bucketize(torch.arange(CUTS[-1]), torch.tensor(cuts), right=True)
     visible = (sequence[:, None] == sequence[None, :]).tril()
-    keys, values = (tensor.repeat_interleave(QUERY_HEADS // KEY_HEADS, dim=1) for tensor in (key, value))
+    keys, values = (
+        tensor.repeat_interleave(QUERY_HEADS // KEY_HEADS, dim=1) for tensor in (key, value)
+    )
     scores = torch.einsum("qhd,khd->hqk", query, keys) / HEAD_SIZE**0.5
-    output = torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), values)
+    output = torch.einsum(
+        "hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), values
+    )
     return [output.detach(), *torch.autograd.grad(output, operands, gradient)]
 
 
@@ -57,6 +67,10 @@ def judge(found: list[Any], name: str) -> Result:
             PASSED,
             f"forward and backward keep packed sequences apart (error {error:.1e}, {from_leaky:.1f} from a leak)",
         )
-    fault = "lets packed sequences attend to each other" if from_leaky <= TOLERANCE else "is wrong on packed sequences"
+    fault = (
+        "lets packed sequences attend to each other"
+        if from_leaky <= TOLERANCE
+        else "is wrong on packed sequences"
+    )
     fix = 'Reinstall an unmodified one, as `flash-attn = "triton"` does.'
     return Result(FAILED, f"{name} {fault} (error {error:.1e}, limit {TOLERANCE}). {fix}")

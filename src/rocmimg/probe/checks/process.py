@@ -26,14 +26,26 @@ def run_python(arguments: list[str], seconds: float) -> Outcome:
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         answer = Path(scratch, "answer.json")
         # A cached kernel would prove nothing about this image.
-        env = os.environ | {"TRITON_CACHE_DIR": f"{scratch}/triton", "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor"}
+        env = os.environ | {
+            "TRITON_CACHE_DIR": f"{scratch}/triton",
+            "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor",
+        }
         command = [sys.executable, *arguments, str(answer)]
         process = subprocess.Popen(
-            command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
         )
         try:
             status = process.wait(seconds)
-            trouble = f"killed by {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
+            trouble = (
+                f"killed by {signal.Signals(-status).name}"
+                if status < 0
+                else f"exit status {status}"
+            )
         except subprocess.TimeoutExpired:
             status, trouble = 1, f"no answer within {seconds:g} s"
         finally:
@@ -41,7 +53,9 @@ def run_python(arguments: list[str], seconds: float) -> Outcome:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         log.seek(max(0, log.tell() - 20_000))
-        output = [line for line in log.read().decode("utf-8", "replace").splitlines() if line.strip()]
+        output = [
+            line for line in log.read().decode("utf-8", "replace").splitlines() if line.strip()
+        ]
         if status == 0 and answer.exists():
             return Outcome(json.loads(answer.read_text("utf-8")), "", output)
         return Outcome(None, trouble, output)

@@ -31,7 +31,9 @@ def stored_expectations(folder: Path | None = None) -> dict[str, Any]:
             if stored.pop("prefix") != sys.prefix and not folder:
                 continue
             if stored["format"] > FORMAT:
-                raise SystemExit(f"{candidate / EXPECTED} has format {stored['format']}; upgrade rocmimg to read it")
+                raise SystemExit(
+                    f"{candidate / EXPECTED} has format {stored['format']}; upgrade rocmimg to read it"
+                )
             return stored | {"fingerprints": sorted(map(str, candidate.glob("*.jsonl.gz")))}
     return {}
 
@@ -44,7 +46,11 @@ def verify(home: Path, request: dict[str, Any]) -> dict[str, Any]:
         merged[key] = list(dict.fromkeys([*stored.get(key, []), *given.get(key, [])]))
     if "base" in given:
         base_files = list(map(str, home.glob("*.jsonl.gz")))
-        later = [path for path in stored.get("fingerprints", []) if Path(path).name != Path(base_files[0]).name]
+        later = [
+            path
+            for path in stored.get("fingerprints", [])
+            if Path(path).name != Path(base_files[0]).name
+        ]
         merged["fingerprints"] = base_files + later
         if locked := stored.get("locked"):
             # What the recipe removed, and the project itself, are no longer the base's.
@@ -62,12 +68,23 @@ def run_checks(home: Path, expected: Expected, phases: Collection[str]) -> dict[
         def run(check: Check) -> list[Result]:
             if check.id in expected.skip:
                 skipped = [check.id, HIP_RUNTIME] if check.id == "imports" else [check.id]
-                return [Result(NOT_CHECKED, f"skipped by --skip-check {check.id}", name) for name in skipped]
+                return [
+                    Result(NOT_CHECKED, f"skipped by --skip-check {check.id}", name)
+                    for name in skipped
+                ]
             outcome = run_python([str(home), "check-one", check.function, file.name], check.seconds)
             if outcome.answer is None:
                 last_words = " | ".join(outcome.output[-3:])
-                return [Result(FAILED, f"the check did not finish ({outcome.trouble}): {last_words}", check.id)]
-            return [Result(status, detail, name or check.id) for status, detail, name in outcome.answer]
+                return [
+                    Result(
+                        FAILED,
+                        f"the check did not finish ({outcome.trouble}): {last_words}",
+                        check.id,
+                    )
+                ]
+            return [
+                Result(status, detail, name or check.id) for status, detail, name in outcome.answer
+            ]
 
         selected = [check for check in CHECKS if check.phase in phases]
         with ThreadPoolExecutor(min(usable_cpus(), MOST_AT_ONCE)) as pool:
@@ -75,12 +92,20 @@ def run_checks(home: Path, expected: Expected, phases: Collection[str]) -> dict[
             results = [result for batch in batches for result in batch]
         no_gpu = False
         for check in [check for check in selected if check.phase == "gpu"]:
-            results += [Result(NOT_CHECKED, "gpu-devices failed", check.id)] if no_gpu else run(check)
-            no_gpu = no_gpu or (check.id == "gpu-devices" and results[-1].status not in (PASSED, NOT_CHECKED))
+            results += (
+                [Result(NOT_CHECKED, "gpu-devices failed", check.id)] if no_gpu else run(check)
+            )
+            no_gpu = no_gpu or (
+                check.id == "gpu-devices" and results[-1].status not in (PASSED, NOT_CHECKED)
+            )
     if "image" in phases and "gpu" not in phases and expected.gpu_imports:
-        detail = f"{', '.join(expected.gpu_imports)} need a GPU; run `rocmimg-check --gpu` on the node"
+        detail = (
+            f"{', '.join(expected.gpu_imports)} need a GPU; run `rocmimg-check --gpu` on the node"
+        )
         results.append(Result(NOT_CHECKED, detail, "gpu-imports"))
-    checks = [{"id": result.id, "status": result.status, "detail": result.detail} for result in results]
+    checks = [
+        {"id": result.id, "status": result.status, "detail": result.detail} for result in results
+    ]
     return {"format": FORMAT, "arch": expected.arch, "notice": expected.notice, "checks": checks}
 
 

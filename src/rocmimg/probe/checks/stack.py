@@ -16,7 +16,9 @@ from ..elf import parse_elf
 from ..evidence import gather
 from .model import FAILED, NO_ARCH, NOT_CHECKED, PASSED, Expected, Result, describe
 
-RESTORE = "Start from a ROCm base, and let `rocmimg build` or `rocmimg guard` keep installers off it."
+RESTORE = (
+    "Start from a ROCm base, and let `rocmimg build` or `rocmimg guard` keep installers off it."
+)
 
 
 def torch_is_hip(expected: Expected) -> Result:
@@ -25,14 +27,20 @@ def torch_is_hip(expected: Expected) -> Result:
         return Result(FAILED, f"torch is not installed. {RESTORE}")
     evidence = gather(dist.files(), expected.rules)
     if not evidence.rocm:
-        kind = f"a CUDA build ({evidence.cuda[0]})" if evidence.cuda else "not a HIP build: no library of it uses ROCm"
+        kind = (
+            f"a CUDA build ({evidence.cuda[0]})"
+            if evidence.cuda
+            else "not a HIP build: no library of it uses ROCm"
+        )
         return Result(FAILED, f"{dist} is {kind}. {RESTORE}")
     try:
         import torch
     except Exception as error:
         return Result(FAILED, f"{dist} does not import: {describe(error)}. {RESTORE}")
     if not torch.version.hip:
-        return Result(FAILED, f"torch.version.hip is not set in {torch.__file__} ({dist}). {RESTORE}")
+        return Result(
+            FAILED, f"torch.version.hip is not set in {torch.__file__} ({dist}). {RESTORE}"
+        )
     return Result(PASSED, f"{dist}, HIP {torch.version.hip}")
 
 
@@ -57,19 +65,32 @@ def triton_compiles(expected: Expected) -> Result:
     try:
         source = ASTSource(square_matrix, {"source": "*fp16", "target": "*fp32"})
     except TypeError as error:
-        return Result(NOT_CHECKED, f"{name} has a compiler interface that we do not know: {describe(error)}")
+        return Result(
+            NOT_CHECKED, f"{name} has a compiler interface that we do not know: {describe(error)}"
+        )
     with tempfile.TemporaryFile("w+") as log:
         os.dup2(log.fileno(), 2)  # the compiler gives its reason there, not in the exception
         try:
             code = triton.compile(source, target=gpu_target(expected.arch)).asm["hsaco"]
         except Exception as error:
             log.seek(0)
-            reason = next((line.partition("error:")[2].strip() for line in log if "error:" in line), describe(error))
+            reason = next(
+                (line.partition("error:")[2].strip() for line in log if "error:" in line),
+                describe(error),
+            )
             fix = "Use a base whose Triton supports that arch."
-            return Result(FAILED, f"{name} cannot compile for {expected.arch}: {reason[:300]}. {fix}")
+            return Result(
+                FAILED, f"{name} cannot compile for {expected.arch}: {reason[:300]}. {fix}"
+            )
     elf = parse_elf(lambda offset, size: code[offset : offset + size])
-    if elf is None or expected.rules["machines"].get(str(elf.amdgpu_machine), expected.arch) != expected.arch:
-        return Result(FAILED, f"{name} gave no {expected.arch} code object. Unset TRITON_OVERRIDE_ARCH if it is set.")
+    if (
+        elf is None
+        or expected.rules["machines"].get(str(elf.amdgpu_machine), expected.arch) != expected.arch
+    ):
+        return Result(
+            FAILED,
+            f"{name} gave no {expected.arch} code object. Unset TRITON_OVERRIDE_ARCH if it is set.",
+        )
     return Result(PASSED, f"{name} compiled a matrix kernel for {expected.arch}")
 
 
@@ -81,16 +102,29 @@ def triton_host_module_builds(expected: Expected) -> Result:
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if not compiler or not shutil.which(compiler):
         fix = 'Add `apt = ["gcc", "libc6-dev"]`.'
-        return Result(FAILED, f"no C compiler ({compiler or 'gcc or clang'}) for Triton's first launch. {fix}")
+        return Result(
+            FAILED, f"no C compiler ({compiler or 'gcc or clang'}) for Triton's first launch. {fix}"
+        )
     # Debian's default scheme names /usr/local/include, where its headers are not.
     headers = sysconfig.get_path("include", "posix_prefix")
     backend = Path(spec.origin).parent / "backends" / "amd"
     with tempfile.TemporaryDirectory() as scratch:
 
         def errors_in(source: Path) -> str:
-            flags = ["-shared", "-fPIC", f"-I{headers}", f"-I{backend}/include", "-o", f"{scratch}/module.so"]
-            done = subprocess.run([compiler, str(source), *flags], capture_output=True, text=True, check=False)
-            lines = [line for line in done.stderr.splitlines() if "error" in line] or [f"status {done.returncode}"]
+            flags = [
+                "-shared",
+                "-fPIC",
+                f"-I{headers}",
+                f"-I{backend}/include",
+                "-o",
+                f"{scratch}/module.so",
+            ]
+            done = subprocess.run(
+                [compiler, str(source), *flags], capture_output=True, text=True, check=False
+            )
+            lines = [line for line in done.stderr.splitlines() if "error" in line] or [
+                f"status {done.returncode}"
+            ]
             return lines[0] if done.returncode else ""
 
         if not (real := errors_in(backend / "driver.c")):
@@ -98,5 +132,11 @@ def triton_host_module_builds(expected: Expected) -> Result:
         Path(scratch, "least.c").write_text("#include <Python.h>\n")
         if least := errors_in(Path(scratch, "least.c")):
             fix = 'Add Python\'s and libc\'s headers, as in `apt = ["python3-dev", "libc6-dev"]`.'
-            return Result(FAILED, f"{compiler} cannot build a module for Triton's first launch: {least}. {fix}")
-    return Result(NOT_CHECKED, f"{compiler} builds Python modules, but this Triton builds its own another way: {real}")
+            return Result(
+                FAILED,
+                f"{compiler} cannot build a module for Triton's first launch: {least}. {fix}",
+            )
+    return Result(
+        NOT_CHECKED,
+        f"{compiler} builds Python modules, but this Triton builds its own another way: {real}",
+    )
