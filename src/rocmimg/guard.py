@@ -11,6 +11,7 @@ from rocmimg.inspection.inventory import take_inventory
 from rocmimg.policy import load_policy
 from rocmimg.probe.checks.model import Expected
 from rocmimg.probe.checks.runner import EXPECTED
+from rocmimg.probe.vocabulary import InstallKind, Protection
 from rocmimg.progress import Progress
 from rocmimg.render import expectations
 from rocmimg.seal.constraints import constraints_text
@@ -27,12 +28,14 @@ def _protected_here(inventory: Inventory, keep: Sequence[str]) -> list[str]:
     ours = [
         name
         for name, dist in dists.items()
-        if dist.kind == "editable" and here.name and Path(dist.location).is_relative_to(here)
+        if dist.kind is InstallKind.EDITABLE
+        and here.name
+        and Path(dist.location).is_relative_to(here)
     ]
     return [
         name
         for name, why in inventory.protected(keep).items()
-        if name not in ours or why != "installed editable" or name in keep
+        if name not in ours or why is not Protection.EDITABLE or name in keep
     ]
 
 

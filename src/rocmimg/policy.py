@@ -1,99 +1,193 @@
-"""The rules in constraints/, loaded."""
+"""The rules in constraints/: which packages are protected or CUDA-only, and which archs exist."""
 
 from __future__ import annotations
 
 import fnmatch
 import functools
 import re
-from dataclasses import dataclass
 from typing import Any
+
+from pydantic import BaseModel, ConfigDict
 
 from rocmimg.errors import InputError, nearest
 from rocmimg.system.resources import CONSTRAINTS
 from rocmimg.system.textfiles import read_toml
 
 
-@dataclass(frozen=True)
-class Policy:
-    protected: dict[str, Any]
-    cuda: dict[str, Any]
-    gfx: dict[str, Any]
-    build: dict[str, Any]
+class _Table(BaseModel):
+    """A table in a policy file, whose keys have dashes. The files say what each key means."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        defer_build=True,
+        alias_generator=lambda name: name.replace("_", "-"),
+    )
+
+
+class Family(_Table):
+    """Names, or patterns of names, that are protected for the same reason."""
+
+    names: list[str]
+    reason: str
+    from_index: bool = False
+
+
+class ProtectedPolicy(_Table):
+    """constraints/protected.toml: what belongs to the base."""
+
+    triton_names: list[str]
+    unprotected_paths: list[str]
+    stray_modules: list[str]
+    extras: dict[str, list[str]]
+    kernel_libraries: dict[str, str]
+    family: list[Family]
+
+
+class CudaOnly(_Table):
+    """Packages that work only on NVIDIA's GPUs, and what a project loses without them."""
+
+    names: list[str]
+    suffixes: list[str] = [""]
+    loses: str
+    substitute: str | None = None
+
+    @property
+    def explanation(self) -> str:
+        """The reason that a plan gives for dropping one of them."""
+        text = f"CUDA-only; you lose {self.loses}"
+        if self.substitute:
+            text += f" (on ROCm: {self.substitute})"
+        return text
+
+
+class CudaPolicy(_Table):
+    """constraints/cuda.toml: how CUDA builds are told from ROCm builds."""
+
+    cuda_libraries: list[str]
+    rocm_libraries: list[str]
+    runtime_libraries: list[str]
+    allowed: dict[str, str]
+    cuda_only: list[CudaOnly]
+
+
+class Arch(_Table):
+    """One GPU architecture, and the products that have it."""
+
+    machine: int
+    products: list[str]
+
+
+class GenericTarget(_Table):
+    """A compiler target whose code runs on several archs."""
+
+    machine: int
+    covers: list[str]
+
+
+class GfxPolicy(_Table):
+    """constraints/gfx.toml: the known GPU targets."""
+
+    arch: dict[str, Arch]
+    generic: dict[str, GenericTarget]
+
+
+class BuildPolicy(_Table):
+    """constraints/build.toml: what is set while something compiles."""
+
+    env: dict[str, str]
+    arch_env: dict[str, str]
+    #: A component as a recipe would write it. The recipe's model validates it.
+    triton_flash_attn: dict[str, object]
+    triton_flash_attn_env: dict[str, str]
+
+
+class Policy(_Table):
+    """All the policy files, and the questions that are asked of them."""
+
+    protected: ProtectedPolicy
+    cuda: CudaPolicy
+    gfx: GfxPolicy
+    build: BuildPolicy
 
     @property
     def triton_names(self) -> list[str]:
-        return list(self.protected["triton-names"])
+        """The names under which Triton is distributed."""
+        return list(self.protected.triton_names)
 
     @functools.cached_property
     def cuda_only(self) -> dict[str, str]:
-        """Each CUDA-only name, with what is lost without it."""
-        return {
-            name + suffix: f"CUDA-only; you lose {entry['loses']}"
-            + (f" (on ROCm: {entry['substitute']})" if "substitute" in entry else "")
-            for entry in self.cuda["cuda-only"]
-            for name in entry["names"]
-            for suffix in entry.get("suffixes", [""])
-        }
+        """Each CUDA-only name, with a sentence on what is lost without it."""
+        explanations = {}
+        for entry in self.cuda.cuda_only:
+            for name in entry.names:
+                for suffix in entry.suffixes:
+                    explanations[name + suffix] = entry.explanation
+        return explanations
 
     @functools.cached_property
-    def _base_only(self) -> dict[str, str]:
-        families = [family for family in self.protected["family"] if not family.get("from-index")]
-        return {pattern: family["reason"] for family in families for pattern in family["names"]}
+    def _base_only_patterns(self) -> dict[str, str]:
+        reasons = {}
+        for family in self.protected.family:
+            if not family.from_index:
+                reasons.update(dict.fromkeys(family.names, family.reason))
+        return reasons
 
     @property
     def base_only_names(self) -> list[str]:
-        return [name for name in self._base_only if "*" not in name]
+        """The whole names, without patterns, that must never come from the index."""
+        return [name for name in self._base_only_patterns if "*" not in name]
 
     def base_only(self, name: str) -> str | None:
-        """Why this name must never come from the index, if that is so."""
-        return next(
-            (why for pattern, why in self._base_only.items() if fnmatch.fnmatchcase(name, pattern)),
-            None,
-        )
+        """Say why this name must never come from the index, or return None if it may."""
+        for pattern, reason in self._base_only_patterns.items():
+            if fnmatch.fnmatchcase(name, pattern):
+                return reason
+        return None
 
     def arch(self, text: str) -> str:
-        """The gfx name for a target or a product, however it is spelled."""
-        known = {
-            _squash(name): gfx
-            for gfx, entry in self.gfx["arch"].items()
-            for name in (gfx, *entry["products"])
-        }
+        """Return the gfx name for a target or a product, however it is spelled."""
+        known = {}
+        for gfx_name, entry in self.gfx.arch.items():
+            for name in (gfx_name, *entry.products):
+                known[_plain_spelling(name)] = gfx_name
+        # Features follow a colon, as in gfx942:sramecc+:xnack-.
         target = text.strip().lower().partition(":")[0]
-        if found := known.get(_squash(target)):
-            return str(found)
-        hint = f"Use one of {', '.join(self.gfx['arch'])}, or a product such as MI300X."
+        if found := known.get(_plain_spelling(target)):
+            return found
+        hint = f"Use one of {', '.join(self.gfx.arch)}, or a product such as MI300X."
         raise InputError(f"unknown arch {text!r}.{nearest(target, known)}", hint)
 
     @functools.cached_property
     def probe_rules(self) -> dict[str, Any]:
-        """The part of the policy that the probe needs."""
-        targets = self.gfx["arch"] | self.gfx["generic"]
+        """The part of the policy that the probe needs, as the JSON that is stored in images."""
+        protected_names = []
+        for family in self.protected.family:
+            protected_names += family.names
+        targets = self.gfx.arch | self.gfx.generic
         return {
             "triton_names": self.triton_names,
-            "protected_names": [
-                name for family in self.protected["family"] for name in family["names"]
-            ],
-            "unprotected_paths": self.protected["unprotected-paths"],
-            "stray_modules": self.protected["stray-modules"],
-            "kernel_libraries": self.protected["kernel-libraries"],
-            "cuda_libraries": self.cuda["cuda-libraries"],
-            "rocm_libraries": self.cuda["rocm-libraries"],
-            "runtime_libraries": self.cuda["runtime-libraries"],
-            "cuda_allowed": list(self.cuda["allowed"]),
+            "protected_names": protected_names,
+            "unprotected_paths": self.protected.unprotected_paths,
+            "stray_modules": self.protected.stray_modules,
+            "kernel_libraries": self.protected.kernel_libraries,
+            "cuda_libraries": self.cuda.cuda_libraries,
+            "rocm_libraries": self.cuda.rocm_libraries,
+            "runtime_libraries": self.cuda.runtime_libraries,
+            "cuda_allowed": list(self.cuda.allowed),
             "cuda_only": list(self.cuda_only),
-            "machines": {str(entry["machine"]): name for name, entry in targets.items()},
-            "generic_targets": {
-                name: entry["covers"] for name, entry in self.gfx["generic"].items()
-            },
+            "machines": {str(entry.machine): name for name, entry in targets.items()},
+            "generic_targets": {name: entry.covers for name, entry in self.gfx.generic.items()},
         }
 
 
-def _squash(name: str) -> str:
+def _plain_spelling(name: str) -> str:
+    """Reduce "AMD Instinct MI-300X" to "mi300x"."""
     return re.sub(r"amd|instinct|radeon|[\s_-]", "", name.lower())
 
 
 @functools.cache
 def load_policy() -> Policy:
-    return Policy(
-        *(read_toml(CONSTRAINTS / f"{name}.toml") for name in ("protected", "cuda", "gfx", "build"))
-    )
+    """Read and validate the policy files, once for the process."""
+    files = {name: read_toml(CONSTRAINTS / f"{name}.toml") for name in Policy.model_fields}
+    return Policy.model_validate(files)

@@ -1,5 +1,8 @@
 from xml.etree import ElementTree
 
+import pytest
+
+from rocmimg.errors import InputError
 from rocmimg.image.report import CheckResult, Report
 from rocmimg.image.report_formats import junit, markdown
 from rocmimg.probe.checks.process import run_python
@@ -33,3 +36,16 @@ def test_process_that_hangs_aborts_or_exits_early_gives_no_answer():
     )
     assert run_python(["-c", "import os; os.abort()"], 60).trouble == "killed by SIGABRT"
     assert run_python(["-c", "raise SystemExit(0)"], 60).answer is None
+
+
+def test_report_with_an_unknown_status_is_refused_by_its_key():
+    stored = REPORT.to_json()
+    stored["checks"][1]["status"] = "fine"
+    with pytest.raises(InputError, match=r"the check report is damaged: checks\.1\.status"):
+        Report.from_json(stored)
+
+
+def test_keys_that_a_later_release_adds_to_a_report_are_ignored():
+    stored = REPORT.to_json() | {"seconds": 3}
+    stored["checks"][0]["seconds"] = 1
+    assert Report.from_json(stored) == REPORT

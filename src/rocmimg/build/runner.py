@@ -15,6 +15,7 @@ from rocmimg.errors import BuildError, RocmimgError, ServiceError
 from rocmimg.image.report import CheckFailedError, CheckResult, Report
 from rocmimg.probe.cpus import usable_cpus
 from rocmimg.probe.main import ERROR_MARK, STEP_MARK
+from rocmimg.probe.vocabulary import Status
 from rocmimg.progress import Progress
 from rocmimg.render.context import Files, synchronise
 from rocmimg.render.dockerfile import FOLDERS
@@ -24,7 +25,7 @@ LINES_SHOWN = 25
 LINES_KEPT = 5000
 # BuildKit starts each line with its step's number and a time.
 _PREFIX = re.compile(r"(#\d+) (?:\d+\.\d+ ?)?")
-_CHECK = re.compile(r"check ([\w-]+) \[([\w-]+)\] (.*)")
+_CHECK = re.compile(rf"check ([\w-]+) \[({'|'.join(Status)})\] (.*)")
 _NETWORK = re.compile(
     r"Failed to fetch|error sending request|Temporary failure resolving|Request failed after"
 )
@@ -124,7 +125,7 @@ class Runner:
                 f"Free some space (`{self.engine.name} system prune`), and build again. {where}",
             )
         checks = {
-            match[1]: CheckResult(*match.groups())
+            match[1]: CheckResult(match[1], Status(match[2]), match[3])
             for _, text in parsed
             if (match := _CHECK.match(text))
         }

@@ -5,59 +5,94 @@ from __future__ import annotations
 import gzip
 import json
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter, field_validator
+from pydantic.dataclasses import dataclass
 
 from rocmimg.errors import RefusedError
 from rocmimg.policy import load_policy
 from rocmimg.probe.evidence import covers, protection
 from rocmimg.probe.requirements import Break, find_breaks
+from rocmimg.probe.vocabulary import InstallKind, Protection
 from rocmimg.system import storage
-from rocmimg.system.formats import refuse_newer
+from rocmimg.system.formats import STORED, refuse_newer, validating
 
 FORMAT = 1
+#: The name sorts before those of the fingerprints that later steps record.
+BASE_FINGERPRINTS = "000-base.jsonl.gz"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=STORED)
 class Installed:
+    """One Python distribution in an environment."""
+
     name: str
     version: str
     requires: list[str] = field(default_factory=list)
-    #: wheel, editable, egg or system.
-    kind: str = "wheel"
+    kind: InstallKind = InstallKind.WHEEL
+    #: Its entry of sys.path, or the checkout of an editable.
     location: str = ""
+    #: Whether its files hold, or link to, ROCm code.
     rocm: bool = False
+    #: Likewise for CUDA.
     cuda: bool = False
-    #: None when it has no GPU code, or that cannot be read.
+    #: The archs of its kernels. None when it has no GPU code, or that cannot be read.
     targets: list[str] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=STORED)
+class InstallerSettings:
+    """Where pip and uv take their settings in an environment, so where the seal must go."""
+
+    #: Those that are set, of the variables that make an installer read other files.
+    variables: dict[str, str]
+    #: The file that pip reads last, and that therefore wins.
+    pip_file: str
+    lower_pip_files: list[str]
+    uv_file: str
+    #: The text of each of these files that exists.
+    contents: dict[str, str]
+
+
+@dataclass(frozen=True, config=STORED)
 class Inventory:
+    """A Python environment: its interpreter, its ROCm, and every distribution in it."""
+
     python: str
     prefix: str
     site_packages: str
+    #: The values of environment markers, such as `python_version`.
     markers: dict[str, str]
     glibc: str
+    #: The HIP version that torch was built with. None for a torch that is not a ROCm build.
     hip: str | None
     rocm: str | None
     distributions: dict[str, Installed]
-    installer_settings: dict[str, Any]
+    installer_settings: InstallerSettings
     #: The file with every distribution's fingerprints, if they were taken.
     fingerprints: Path | None = None
 
+    @field_validator("distributions", mode="before")
+    @classmethod
+    def _by_name(cls, stored: object) -> object:
+        """JSON holds the distributions as a list."""
+        if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
+            return {entry.get("name"): entry for entry in stored}
+        return stored
+
     @classmethod
     def from_json(cls, data: Mapping[str, Any], fingerprints: Path | None = None) -> Inventory:
+        """Read the probe's answer, or what `to_json` wrote."""
         refuse_newer(data.get("format"), FORMAT, "the inventory")
-        fields = {name: data[name] for name in cls.__dataclass_fields__ if name != "fingerprints"}
-        fields["distributions"] = {
-            entry["name"]: Installed(**entry) for entry in data["distributions"]
-        }
-        return cls(**fields, fingerprints=fingerprints)
+        with validating("the inventory", "Take it again, after `rocmimg cache clean`."):
+            return TypeAdapter(cls).validate_python({**data, "fingerprints": fingerprints})
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `inspect --json` prints."""
         data = asdict(self)
         del data["fingerprints"]
         # A base's own pip.conf may hold a mirror's password.
@@ -68,81 +103,84 @@ class Inventory:
 
     @property
     def versions(self) -> dict[str, str]:
+        """The version of each distribution."""
         return {name: dist.version for name, dist in self.distributions.items()}
 
     def without(self, names: Collection[str]) -> Inventory:
-        return replace(
-            self,
-            distributions={
-                name: dist for name, dist in self.distributions.items() if name not in names
-            },
-        )
+        """Return the inventory as it will be once these distributions are uninstalled."""
+        remaining = {name: dist for name, dist in self.distributions.items() if name not in names}
+        return replace(self, distributions=remaining)
 
-    def protected(self, keep: Iterable[str] = ()) -> dict[str, str]:
-        """Each protected name, with the reason."""
-        rules, kept = load_policy().probe_rules, dict.fromkeys(keep, "kept by the recipe")
-        return {
-            name: reason
-            for name, dist in self.distributions.items()
-            if (reason := protection(name, dist.kind, dist.rocm, rules) or kept.get(name))
-        }
+    def protected(self, keep: Iterable[str] = ()) -> dict[str, Protection]:
+        """Return each protected name, with the reason. `keep` names more to protect."""
+        rules = load_policy().probe_rules
+        kept = set(keep)
+        reasons = {}
+        for name, dist in self.distributions.items():
+            if reason := protection(name, dist.kind, dist.rocm, rules):
+                reasons[name] = reason
+            elif name in kept:
+                reasons[name] = Protection.KEPT
+        return reasons
 
     @cached_property
     def breaks(self) -> list[Break]:
-        """Requirements that are already unmet."""
+        """The requirements that are already unmet in this environment."""
+        policy = load_policy()
         packages = {
             name: (dist.version, dist.requires) for name, dist in self.distributions.items()
         }
-        policy = load_policy()
         return find_breaks(
-            packages,
-            self.markers,
-            self.protected(),
-            policy.triton_names,
-            policy.protected["extras"],
+            packages, self.markers, self.protected(), policy.triton_names, policy.protected.extras
         )
 
     def require_rocm(self, label: str) -> None:
+        """Refuse an environment that has no ROCm torch. `label` names it in the message."""
         torch = self.distributions.get("torch")
         if torch is None:
-            hint = "Choose a base that has a ROCm torch, or give the recipe a [torch] table that names an index."
-            raise RefusedError(f"{label} has no torch", hint)
-        if not self.hip:
             raise RefusedError(
-                f"torch {torch.version} in {label} is not a ROCm build", "Choose a ROCm base."
+                f"{label} has no torch",
+                "Choose a base that has a ROCm torch, "
+                "or give the recipe a [torch] table that names an index.",
             )
+        if not self.hip:
+            message = f"torch {torch.version} in {label} is not a ROCm build"
+            raise RefusedError(message, "Choose a ROCm base.")
 
-    def require_arch(self, arch: str, label: str) -> None:
-        """Refuses only on positive evidence; what cannot be told is left to the checks to report."""
+    def require_code_for(self, arch: str, label: str) -> None:
+        """Refuse an environment whose kernels were built for other archs.
+
+        Only positive evidence counts. What cannot be told is left to the checks to report.
+        """
         rules = load_policy().probe_rules
         for name in rules["kernel_libraries"]:
             dist = self.distributions.get(name)
             if dist and covers(dist.targets, arch, rules) is False:
-                message = f"{label} has no code for {arch}: its {name} is built for {', '.join(dist.targets or ())}"
+                targets = ", ".join(dist.targets or ())
                 raise RefusedError(
-                    message, "Choose one of those with --arch, or another base with --base."
+                    f"{label} has no code for {arch}: its {name} is built for {targets}",
+                    "Choose one of those with --arch, or another base with --base.",
                 )
 
     def fingerprints_of(self, names: Collection[str]) -> Path:
-        """A compressed file with the fingerprints of these distributions alone."""
+        """Return a compressed file with the fingerprints of these distributions alone."""
         assert self.fingerprints
         everything = self.fingerprints
 
         def fill(folder: Path) -> None:
-            wanted = False
-            with (
-                everything.open("rb") as lines,
-                gzip.GzipFile(folder / BASE_FINGERPRINTS, "wb", 1, mtime=0) as output,
-            ):
-                for line in lines:
-                    if line.startswith(b'{"name": '):
-                        wanted = json.loads(line)["name"] in names
-                    if wanted and line.startswith((b'{"name": ', b'["')):
-                        output.write(line)
+            _copy_fingerprints(everything, names, folder / BASE_FINGERPRINTS)
 
         key = storage.digest(everything, everything.stat().st_mtime_ns, sorted(names))
         return storage.cached_folder("fingerprints", key, fill) / BASE_FINGERPRINTS
 
 
-#: Sorts before the fingerprints that later steps record.
-BASE_FINGERPRINTS = "000-base.jsonl.gz"
+def _copy_fingerprints(source: Path, names: Collection[str], target: Path) -> None:
+    """The source has a heading line for each distribution, and then a line for each file."""
+    wanted = False
+    with source.open("rb") as lines, gzip.GzipFile(target, "wb", 1, mtime=0) as output:
+        for line in lines:
+            is_heading = line.startswith(b'{"name": ')
+            if is_heading:
+                wanted = json.loads(line)["name"] in names
+            if wanted and (is_heading or line.startswith(b'["')):
+                output.write(line)

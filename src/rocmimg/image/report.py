@@ -2,59 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
+from pydantic import TypeAdapter
+from pydantic.dataclasses import dataclass
+
 from rocmimg.errors import BuildError
-from rocmimg.probe.checks.model import FAILED, FORMAT, NOT_CHECKED
-from rocmimg.system.formats import refuse_newer
+from rocmimg.probe.checks.model import FORMAT
+from rocmimg.probe.vocabulary import Status
+from rocmimg.system.formats import STORED, refuse_newer, validating
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=STORED)
 class CheckResult:
+    """How one check ended, with a sentence for people."""
+
     id: str
-    status: str
+    status: Status
     detail: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=STORED)
 class Report:
-    checks: Sequence[CheckResult]
+    """The results of all the checks of one image or environment."""
+
+    checks: list[CheckResult]
     arch: str | None = None
     #: What the base's label asks every report to repeat.
     notice: str | None = None
 
     @classmethod
     def from_json(cls, *parts: Mapping[str, Any]) -> Report:
+        """Read a report. An image stores it in parts, one for each stage that ran checks."""
+        reports = []
         for part in parts:
             refuse_newer(part.get("format"), FORMAT, "the check report")
-        checks = [
-            CheckResult(entry["id"], entry["status"], entry["detail"])
-            for part in parts
-            for entry in part["checks"]
-        ]
-        return cls(checks, parts[0].get("arch"), parts[0].get("notice"))
+            with validating("the check report", "Build the image again."):
+                reports.append(TypeAdapter(cls).validate_python(part))
+        checks = [check for report in reports for check in report.checks]
+        return cls(checks, reports[0].arch, reports[0].notice)
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `--json` prints, which `from_json` reads."""
         return {"format": FORMAT, **asdict(self)}
 
-    def with_status(self, status: str) -> list[str]:
-        return [check.id for check in self.checks if check.status == status]
+    def with_status(self, status: Status) -> list[str]:
+        """Return the ids of the checks that ended so."""
+        return [check.id for check in self.checks if check.status is status]
 
     @property
     def failed(self) -> list[str]:
-        return self.with_status(FAILED)
+        """The ids of the checks that failed."""
+        return self.with_status(Status.FAILED)
 
     @property
     def not_checked(self) -> list[str]:
-        return sorted(self.with_status(NOT_CHECKED))
+        """The ids of the checks that did not run, in the order of the image's label."""
+        return sorted(self.with_status(Status.NOT_CHECKED))
 
 
 class CheckFailedError(BuildError):
+    """One or more checks failed. `report` has all the results."""
+
     def __init__(self, report: Report, hint: str = "") -> None:
-        details = "".join(
-            f"\n  {check.id}: {check.detail}" for check in report.checks if check.status == FAILED
-        )
-        super().__init__(f"{len(report.failed)} check(s) failed:{details}", hint)
+        lines = [f"{len(report.failed)} check(s) failed:"]
+        for check in report.checks:
+            if check.status is Status.FAILED:
+                lines.append(f"  {check.id}: {check.detail}")
+        super().__init__("\n".join(lines), hint)
         self.report = report

@@ -8,7 +8,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from rocmimg.image.report import Report
-from rocmimg.probe.checks.model import FAILED, NOT_CHECKED
+from rocmimg.probe.vocabulary import Status
 from rocmimg.system import storage
 
 
@@ -31,7 +31,7 @@ def junit(reports: Mapping[str, Report]) -> str:
         )
         for check in report.checks:
             case = ElementTree.SubElement(suite, "testcase", name=check.id, classname=_text(title))
-            if tag := {FAILED: "failure", NOT_CHECKED: "skipped"}.get(check.status):
+            if tag := {Status.FAILED: "failure", Status.NOT_CHECKED: "skipped"}.get(check.status):
                 ElementTree.SubElement(case, tag, message=_text(check.detail))
             else:
                 ElementTree.SubElement(case, "system-out").text = _text(
@@ -51,7 +51,7 @@ def markdown(reports: Mapping[str, Report]) -> str:
     for title, report in reports.items():
         lines += [f"### {cell(title)}", "", "| Check | Status | Detail |", "|---|---|---|"]
         for check in report.checks:
-            status = f"**{check.status}**" if check.status == FAILED else check.status
+            status = f"**{check.status}**" if check.status == Status.FAILED else check.status
             lines.append(f"| {check.id} | {status} | {cell(check.detail)} |")
         lines += ["", cell(report.notice), ""] if report.notice else [""]
     return "\n".join(lines) + "\n"

@@ -15,7 +15,7 @@ from rocmimg.errors import RocmimgError
 from rocmimg.launch.devices import KFD, rootless_obstacle, selinux_confines, selinux_obstacle
 from rocmimg.launch.host import HIP_MASK, ROCR_MASK, Host
 from rocmimg.launch.run import DEFAULT_LIMITS
-from rocmimg.probe.checks.model import FAILED, NOT_CHECKED, PASSED, WARNING
+from rocmimg.probe.vocabulary import Status
 
 # A serving base with a project on top takes about 75 GB.
 COMFORTABLE_BYTES = 100e9
@@ -34,24 +34,26 @@ def examine_engine(name: str | None, host: Host) -> Iterator[Diagnosis]:
     try:
         engine = find_engine(name)
         facts = engine.read_facts()
-        yield Diagnosis("engine", PASSED, f"{engine.name} {engine.version}")
+        yield Diagnosis("engine", Status.PASSED, f"{engine.name} {engine.version}")
         yield from examine_set_up(facts, host)
         stage = "buildkit"
         yield Diagnosis(
             stage,
-            PASSED,
+            Status.PASSED,
             f"builds with `{' '.join(engine.build_command(BuildRequest(Path()))[:3])}`",
         )
     except RocmimgError as error:
-        yield Diagnosis(stage, FAILED, str(error), error.hint)
+        yield Diagnosis(stage, Status.FAILED, str(error), error.hint)
 
 
 def examine_set_up(facts: EngineFacts, host: Host) -> list[Diagnosis]:
     twice = ", which also keeps each layer as it was downloaded" if facts.keeps_downloads else ""
-    store = Diagnosis("store", PASSED, f"{facts.store}{twice}")
+    store = Diagnosis("store", Status.PASSED, f"{facts.store}{twice}")
     if facts.store == "vfs":
         fix = "Switch to an overlay driver: a ROCm image would take terabytes."
-        store = Diagnosis("store", WARNING, "vfs, which copies the whole image for each layer", fix)
+        store = Diagnosis(
+            "store", Status.WARNING, "vfs, which copies the whole image for each layer", fix
+        )
     return [store, _disk(facts), _rootless(facts, host), _selinux(facts)]
 
 
@@ -59,22 +61,22 @@ def _disk(facts: EngineFacts) -> Diagnosis:
     if facts.folder is None:
         return Diagnosis(
             "disk",
-            NOT_CHECKED,
+            Status.NOT_CHECKED,
             "the engine keeps its images on another machine, or out of your sight",
         )
     free = shutil.disk_usage(facts.folder).free
     detail = f"{free / 1e9:.0f} GB free in {facts.folder}"
     if free >= COMFORTABLE_BYTES:
-        return Diagnosis("disk", PASSED, detail)
+        return Diagnosis("disk", Status.PASSED, detail)
     fix = f"A ROCm image takes 40 to 75 GB: run `{facts.name} system prune`, or move that folder."
-    return Diagnosis("disk", WARNING, detail, fix)
+    return Diagnosis("disk", Status.WARNING, detail, fix)
 
 
 def _rootless(facts: EngineFacts, host: Host) -> Diagnosis:
     if not facts.rootless:
         return Diagnosis(
             "rootless",
-            PASSED,
+            Status.PASSED,
             "the engine runs as root, so containers may have higher limits than you",
         )
     files, memory = (
@@ -94,27 +96,31 @@ def _rootless(facts: EngineFacts, host: Host) -> Diagnosis:
     if obstacle := rootless_obstacle(host, facts):
         details.append(obstacle[0])
         fixes.append(obstacle[1])
-    return Diagnosis("rootless", WARNING if fixes else PASSED, "; ".join(details), " ".join(fixes))
+    return Diagnosis(
+        "rootless", Status.WARNING if fixes else Status.PASSED, "; ".join(details), " ".join(fixes)
+    )
 
 
 def _selinux(facts: EngineFacts) -> Diagnosis:
     if not selinux_confines(facts):
-        return Diagnosis("selinux", PASSED, "it does not confine this engine's containers")
+        return Diagnosis("selinux", Status.PASSED, "it does not confine this engine's containers")
     if obstacle := selinux_obstacle(facts):
-        return Diagnosis("selinux", WARNING, *obstacle)
-    return Diagnosis("selinux", PASSED, "it is enforcing, and lets containers use the GPUs")
+        return Diagnosis("selinux", Status.WARNING, *obstacle)
+    return Diagnosis("selinux", Status.PASSED, "it is enforcing, and lets containers use the GPUs")
 
 
 def examine_gpus(host: Host) -> Iterator[Diagnosis]:
     if not host.path(KFD).exists():
         fix = "Building needs no GPU. To run here, load the amdgpu driver, or pass /dev/kfd into this container."
-        yield Diagnosis("kfd", FAILED if host.gpus else WARNING, f"there is no {KFD}", fix)
+        yield Diagnosis(
+            "kfd", Status.FAILED if host.gpus else Status.WARNING, f"there is no {KFD}", fix
+        )
         return
-    yield Diagnosis("kfd", PASSED, f"{KFD} is there")
+    yield Diagnosis("kfd", Status.PASSED, f"{KFD} is there")
     if not host.gpus:
         yield Diagnosis(
             "gpus",
-            FAILED,
+            Status.FAILED,
             "the driver shows no GPU",
             "Ask the scheduler for one, or look at `dmesg | grep amdgpu`.",
         )
@@ -127,12 +133,12 @@ def examine_gpus(host: Host) -> Iterator[Diagnosis]:
     if missing := [gpu.device for gpu in host.gpus if not host.path(gpu.device).exists()]:
         yield Diagnosis(
             "gpus",
-            WARNING,
+            Status.WARNING,
             f"{counts}, but there is no {missing[0]}",
             "Pass /dev/dri into this container.",
         )
     else:
-        yield Diagnosis("gpus", PASSED, counts)
+        yield Diagnosis("gpus", Status.PASSED, counts)
     yield _access(host)
     yield _visibility(host)
 
@@ -153,31 +159,33 @@ def _access(host: Host) -> Diagnosis:
     ):
         groups = ",".join(map(str, lacking))
         fix = f"Rootless engines and Apptainer need it: run `sudo usermod -aG {groups} $USER`, and log in again."
-        return Diagnosis("groups", WARNING, f"you are not in the devices' group {groups}", fix)
-    return Diagnosis("groups", PASSED, "you may open the devices")
+        return Diagnosis(
+            "groups", Status.WARNING, f"you are not in the devices' group {groups}", fix
+        )
+    return Diagnosis("groups", Status.PASSED, "you may open the devices")
 
 
 def _visibility(host: Host) -> Diagnosis:
     try:
         visible = host.visible()
     except RocmimgError as error:
-        return Diagnosis("visibility", FAILED, str(error), error.hint)
+        return Diagnosis("visibility", Status.FAILED, str(error), error.hint)
     detail = f"{len(visible)} of {len(host.gpus)} GPUs are visible"
     if not visible:
         return Diagnosis(
-            "visibility", FAILED, detail, f"Unset the empty {ROCR_MASK} or {HIP_MASK}."
+            "visibility", Status.FAILED, detail, f"Unset the empty {ROCR_MASK} or {HIP_MASK}."
         )
     if "HSA_OVERRIDE_GFX_VERSION" in host.env:
         return Diagnosis(
             "visibility",
-            WARNING,
+            Status.WARNING,
             "HSA_OVERRIDE_GFX_VERSION disguises the arch",
             "Unset it, and use the arch's own image.",
         )
     if len({gpu.arch for gpu in visible}) > 1:
         return Diagnosis(
             "visibility",
-            WARNING,
+            Status.WARNING,
             f"{detail}, of several archs",
             f"Narrow them with {HIP_MASK} or `run --gpus`.",
         )
@@ -185,6 +193,6 @@ def _visibility(host: Host) -> Diagnosis:
         within = ",".join(map(str, range(len(visible))))
         fix = f"`rocmimg run` sees to this. Elsewhere set {HIP_MASK}={within}; never copy one variable into the other."
         return Diagnosis(
-            "visibility", WARNING, f"{detail}, by {ROCR_MASK} alone, which Ray rejects", fix
+            "visibility", Status.WARNING, f"{detail}, by {ROCR_MASK} alone, which Ray rejects", fix
         )
-    return Diagnosis("visibility", PASSED, detail)
+    return Diagnosis("visibility", Status.PASSED, detail)

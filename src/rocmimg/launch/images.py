@@ -91,7 +91,7 @@ def require_arch(arch: str | None) -> str:
 
 
 def _only_arch_built(engine: Engine, name: str) -> str | None:
-    built = [arch for arch in load_policy().gfx["arch"] if engine.inspect(local_name(name, arch))]
+    built = [arch for arch in load_policy().gfx.arch if engine.inspect(local_name(name, arch))]
     return built[0] if len(built) == 1 else None
 
 

@@ -60,10 +60,10 @@ def settle_flash_attn(recipe: Recipe, inventory: Inventory) -> tuple[Recipe, lis
         return recipe, [
             Finding(KEPT, FLASH_ATTN, f"{FLASH_ATTN} {in_base.version}", reason, warning=True)
         ]
-    stock = [] if in_base or own else [Component.model_validate(build["triton-flash-attn"])]
+    stock = [] if in_base or own else [Component.model_validate(build.triton_flash_attn)]
     changes = {
         "components": stock + recipe.components,
-        "env": build["triton-flash-attn-env"] | recipe.env,
+        "env": build.triton_flash_attn_env | recipe.env,
     }
     return recipe.model_copy(update=changes), []
 

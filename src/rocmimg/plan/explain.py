@@ -94,7 +94,7 @@ class Explainer:
     def _demands(self, parent: str, name: str) -> list[Requirement]:
         """What `parent` asks of `name`: its plain requirement if it has one, or else those of its extras."""
         needs = [need for need in self._requirements(parent) if name_of(need) == name]
-        extras = load_policy().protected["extras"].get(parent, ())
+        extras = load_policy().protected.extras.get(parent, ())
         return [need for need in needs if applies(need, self.inventory.markers, extras)] or needs
 
     def _new_breaks(self) -> list[Break]:
@@ -107,7 +107,7 @@ class Explainer:
             self.inventory.markers,
             self.fixed,
             policy.triton_names,
-            policy.protected["extras"],
+            policy.protected.extras,
         )
         return [
             item

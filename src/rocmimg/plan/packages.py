@@ -146,7 +146,7 @@ def remote_requirements(url: str, settings: HostSettings) -> list[str]:
 def build_env(recipe: Recipe, arch: str | None) -> dict[str, str]:
     """The variables for compiling. Without an arch, nothing in them depends on one."""
     policy = load_policy()
-    values = policy.build["env"] | (policy.build["arch-env"] if arch else {}) | recipe.build_env
+    values = policy.build.env | (policy.build.arch_env if arch else {}) | recipe.build_env
     return {
         name: value.replace("{arch}", arch or "")
         for name, value in values.items()

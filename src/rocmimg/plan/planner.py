@@ -55,7 +55,7 @@ def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) 
         *(name for component in recipe.components for name in component.replaces),
     }
     inventory = whole_base.without(gone)
-    inventory.require_arch(arch, base.image)
+    inventory.require_code_for(arch, base.image)
 
     workshop = Workshop(resolver, fetcher, environment, _rules(recipe, inventory, []), arch)
     source = _project_source(recipe, workshop)

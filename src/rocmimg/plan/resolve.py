@@ -83,7 +83,7 @@ class Solver:
         }
 
         # Protected packages are roots even if the project never names them, so that their requirements hold.
-        extras = load_policy().protected["extras"]
+        extras = load_policy().protected.extras
         roots = [name + (f"[{','.join(extras[name])}]" if name in extras else "") for name in exact]
         return Problem(
             roots=sorted(

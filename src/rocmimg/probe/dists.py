@@ -13,6 +13,8 @@ from functools import cached_property
 from importlib import metadata
 from urllib.parse import unquote, urlsplit
 
+from .vocabulary import InstallKind
+
 NEVER_WALKED = {"__pycache__", ".git"}
 
 
@@ -58,12 +60,16 @@ class Dist:
         return self.location if self.info.endswith(".egg-info") and not in_site else None
 
     @cached_property
-    def kind(self) -> str:
+    def kind(self) -> InstallKind:
         if self.location.endswith(".egg"):
-            return "egg"
+            return InstallKind.EGG
         if self.checkout:
-            return "editable"
-        return "wheel" if os.path.exists(os.path.join(self.info, "RECORD")) else "system"
+            return InstallKind.EDITABLE
+        return (
+            InstallKind.WHEEL
+            if os.path.exists(os.path.join(self.info, "RECORD"))
+            else InstallKind.SYSTEM
+        )
 
     def recorded(self) -> list[str]:
         """The paths that its RECORD claims, whether or not they exist."""
@@ -72,9 +78,9 @@ class Dist:
 
     def files(self) -> set[str]:
         """Its own paths. Without a RECORD, those of the modules that it says it provides."""
-        if self.kind == "egg":
+        if self.kind is InstallKind.EGG:
             return set(walk(self.location))
-        if self.kind == "system":
+        if self.kind is InstallKind.SYSTEM:
             modules = (
                 self.source.read_text("top_level.txt") or self.name.replace("-", "_")
             ).split()
@@ -89,7 +95,7 @@ class Dist:
     def footprint(self) -> set[str]:
         """Its files, and whatever else lies inside its packages."""
         paths = self.files()
-        if self.kind == "wheel":
+        if self.kind is InstallKind.WHEEL:
             inits = (os.path.dirname(path) for path in paths if path.endswith("/__init__.py"))
             for package in [folder for folder in inits if os.path.dirname(folder) == self.location]:
                 paths.update(walk(package))

@@ -11,6 +11,7 @@ from typing import Any
 
 from .dists import Dist
 from .elf import read_elf
+from .vocabulary import InstallKind, Protection
 
 Rules = Mapping[str, Any]
 
@@ -97,10 +98,12 @@ def covers(targets: Iterable[str] | None, arch: str, rules: Rules) -> bool | Non
     return verdict
 
 
-def protection(name: str, kind: str, has_rocm_code: bool, rules: Rules) -> str | None:
+def protection(
+    name: str, kind: InstallKind, has_rocm_code: bool, rules: Rules
+) -> Protection | None:
     """Why an installed distribution is protected, if it is."""
     if any(fnmatch.fnmatchcase(name, pattern) for pattern in rules["protected_names"]):
-        return "a protected family"
+        return Protection.FAMILY
     if has_rocm_code:
-        return "holds ROCm code"
-    return {"egg": "installed as an egg", "editable": "installed editable"}.get(kind)
+        return Protection.ROCM_CODE
+    return {InstallKind.EGG: Protection.EGG, InstallKind.EDITABLE: Protection.EDITABLE}.get(kind)

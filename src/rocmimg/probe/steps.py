@@ -21,6 +21,7 @@ from .backend import built_metadata, call_hook
 from .cpus import usable_cpus
 from .dists import canonical, installed
 from .fingerprints import stamps, write_snapshot
+from .vocabulary import InstallKind
 
 MOUNTS = Path("/run/rocmimg")
 SETTINGS_SECRET = Path("/run/secrets/rocmimg")
@@ -98,7 +99,7 @@ class Step:
     def uninstall(self, names: list[str]) -> None:
         present = [dist for name, dist in installed().items() if name in names]
         for dist in present:
-            if dist.kind == "egg":  # uv does not see eggs
+            if dist.kind is InstallKind.EGG:  # uv does not see eggs
                 self._run("rm", "-rf", "--", dist.location)
             else:
                 self._uv_pip("uninstall", dist.name)

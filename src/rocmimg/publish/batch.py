@@ -18,6 +18,7 @@ from rocmimg.image.reference import Reference
 from rocmimg.image.report import CheckFailedError, CheckResult, Report
 from rocmimg.inspection.base import obtain
 from rocmimg.policy import load_policy
+from rocmimg.probe.vocabulary import Status
 from rocmimg.progress import Progress
 from rocmimg.recipe.load import Target, load_target
 from rocmimg.system import process
@@ -47,7 +48,7 @@ class Outcome:
         return Report(
             [
                 *(self.report.checks if self.report else ()),
-                CheckResult("build", "failed", str(self.error)),
+                CheckResult("build", Status.FAILED, str(self.error)),
             ]
         )
 

@@ -16,7 +16,7 @@ from rocmimg.image.reference import Reference
 from rocmimg.image.report import CheckFailedError, Report
 from rocmimg.inspection.base import pinned_for_build
 from rocmimg.inspection.reports import is_own_build, read_image_report
-from rocmimg.probe.checks.model import PASSED
+from rocmimg.probe.vocabulary import Status
 from rocmimg.progress import Progress
 from rocmimg.registry.client import Client
 from rocmimg.registry.pulling import gigabytes
@@ -32,7 +32,7 @@ MUST_PASS = ("torch-hip", "protected-files", "triton-compile")
 def require_publishable(report: Report) -> None:
     if report.failed:
         raise CheckFailedError(report, "Nothing was pushed.")
-    if unproven := [check for check in MUST_PASS if check not in report.with_status(PASSED)]:
+    if unproven := [check for check in MUST_PASS if check not in report.with_status(Status.PASSED)]:
         raise BuildError(
             f"refusing to push an image that has not passed {', '.join(unproven)}",
             "Build it again without skipping these.",

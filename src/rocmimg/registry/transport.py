@@ -111,7 +111,10 @@ class Transport:
             reason = re.sub(r"\?[^\s)]*", "", str(error))  # a redirect's query is a signed address
             hint = "Check the name and the network."
             if isinstance(error, requests.exceptions.SSLError):
-                hint = f"Put its CA certificate in certs.d/{self.registry}/ca.crt, under /etc/docker or /etc/containers."
+                hint = (
+                    f"Put its CA certificate in certs.d/{self.registry}/ca.crt, "
+                    "under /etc/docker or /etc/containers."
+                )
             raise ServiceError(f"cannot reach {urlsplit(url).netloc}: {reason}", hint) from error
 
     def _checked(self, response: requests.Response) -> requests.Response:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmimg.errors import InputError
-from rocmimg.image.inventory import Inventory
+from rocmimg.image.inventory import InstallerSettings, Inventory
 from rocmimg.project.requirements_file import parse_requirement
 from rocmimg.project.rules import name_of
 from rocmimg.seal import constraints
@@ -31,7 +31,7 @@ def make_seal(
 ) -> Seal:
     """`versions` is the whole installed set that it seals; `state` is a folder of our own."""
     settings = inventory.installer_settings
-    if settings["pip_file"] == os.devnull or "UV_NO_CONFIG" in settings["variables"]:
+    if settings.pip_file == os.devnull or "UV_NO_CONFIG" in settings.variables:
         hint = "Unset PIP_CONFIG_FILE and UV_NO_CONFIG."
         raise InputError(
             "the installers are told to read no settings, so they cannot be sealed", hint
@@ -47,18 +47,18 @@ def make_seal(
     pinned = lines[: len(exact)]
 
     files = {own_file: text}
-    files[settings["pip_file"]] = _pip_settings(settings, own_file, exact)
-    files[settings["uv_file"]] = _uv_settings(settings, lines, exact)
+    files[settings.pip_file] = _pip_settings(settings, own_file, exact)
+    files[settings.uv_file] = _uv_settings(settings, lines, exact)
     required = {
         own_file: pinned,
-        settings["pip_file"]: [own_file, "no-binary"],
-        settings["uv_file"]: pinned,
+        settings.pip_file: [own_file, "no-binary"],
+        settings.uv_file: pinned,
     }
     # The variable goes before pip.conf, so the pins must also be in the file that it names.
-    for path in settings["variables"].get("PIP_CONSTRAINT", "").split()[:1]:
+    for path in settings.variables.get("PIP_CONSTRAINT", "").split()[:1]:
         if path != own_file:
             files[path], required[path] = (
-                _with_pins(settings["contents"].get(path, ""), lines),
+                _with_pins(settings.contents.get(path, ""), lines),
                 pinned,
             )
     if alias := constraints.alias_version(versions):
@@ -76,7 +76,7 @@ def make_seal(
             for name, content in contents.items()
         }
         required[f"{inventory.site_packages}/{info}/METADATA"] = [metadata]
-    return Seal(files, {"files": required, "variables": settings["variables"]})
+    return Seal(files, {"files": required, "variables": settings.variables})
 
 
 def _is_replaced(line: str, names: Collection[str]) -> bool:
@@ -98,12 +98,12 @@ def _with_pins(existing: str, lines: list[str]) -> str:
     return "".join(f"{line}\n" for line in _merged(existing.splitlines(), lines))
 
 
-def _pip_settings(settings: Mapping[str, Any], own_file: str, protected: Collection[str]) -> str:
+def _pip_settings(settings: InstallerSettings, own_file: str, protected: Collection[str]) -> str:
     def parsed(*paths: str) -> configparser.RawConfigParser:
         parser = configparser.RawConfigParser(strict=False)
         for path in paths:
             try:
-                parser.read_string(settings["contents"].get(path, ""), path)
+                parser.read_string(settings.contents.get(path, ""), path)
             except configparser.Error as error:
                 raise InputError(
                     f"cannot read pip's settings in {path}", "Correct that file."
@@ -111,8 +111,8 @@ def _pip_settings(settings: Mapping[str, Any], own_file: str, protected: Collect
         return parser
 
     effective, ours = (
-        parsed(*settings["lower_pip_files"], settings["pip_file"]),
-        parsed(settings["pip_file"]),
+        parsed(*settings.lower_pip_files, settings.pip_file),
+        parsed(settings.pip_file),
     )
     if not ours.has_section("install"):
         ours.add_section("install")
@@ -132,11 +132,11 @@ def _pip_settings(settings: Mapping[str, Any], own_file: str, protected: Collect
     return output.getvalue()
 
 
-def _uv_settings(settings: Mapping[str, Any], lines: list[str], protected: Collection[str]) -> str:
+def _uv_settings(settings: InstallerSettings, lines: list[str], protected: Collection[str]) -> str:
     import tomlkit
 
-    text = settings["contents"].get(settings["uv_file"], "")
-    old = parse_toml(text, Path(settings["uv_file"]))
+    text = settings.contents.get(settings.uv_file, "")
+    old = parse_toml(text, Path(settings.uv_file))
     document = tomlkit.parse(text)
     values = {
         "constraint-dependencies": _merged(old.get("constraint-dependencies", []), lines),

@@ -7,8 +7,9 @@ from typing import Any
 
 from ..dists import Dist, installed
 from ..evidence import gather
+from ..vocabulary import Status
 from .binaries import judge_targets, target_sets
-from .model import FAILED, NO_ARCH, NOT_CHECKED, PASSED, WARNING, Expected, Result, describe
+from .model import NO_ARCH, Expected, Result, describe
 from .stack import gpu_target
 
 SWITCH = "FLASH_ATTENTION_TRITON_AMD_ENABLE"
@@ -38,14 +39,15 @@ def backend_is_usable(expected: Expected) -> Result:
     if dist is None:
         if expected.needs_flash_attn:
             return Result(
-                FAILED, f"flash-attn is not installed, and the recipe needs it. {REINSTALL}"
+                Status.FAILED, f"flash-attn is not installed, and the recipe needs it. {REINSTALL}"
             )
-        return Result(NOT_CHECKED, "flash-attn is not installed")
+        return Result(Status.NOT_CHECKED, "flash-attn is not installed")
     if backend == "cuda":
-        return Result(FAILED, f"{dist} is a CUDA build. {REINSTALL}")
+        return Result(Status.FAILED, f"{dist} is a CUDA build. {REINSTALL}")
     if backend == "?":
         return Result(
-            NOT_CHECKED, f"{dist} has a layout that we do not know; `rocmimg-check --gpu` tests it"
+            Status.NOT_CHECKED,
+            f"{dist} has a layout that we do not know; `rocmimg-check --gpu` tests it",
         )
     if backend == "compiled":
         if not expected.arch:
@@ -53,15 +55,16 @@ def backend_is_usable(expected: Expected) -> Result:
         result = judge_targets(
             target_sets(dist, [], expected) or {str(dist): None}, expected.arch, expected
         )
-        if switch == "TRUE" and result.status != FAILED:
+        if switch == "TRUE" and result.status != Status.FAILED:
             return Result(
-                WARNING, f"{dist} is compiled, but {SWITCH}=TRUE bypasses its kernels. Unset it."
+                Status.WARNING,
+                f"{dist} is compiled, but {SWITCH}=TRUE bypasses its kernels. Unset it.",
             )
         return result
     if switch != "TRUE":
         state = "is not set" if switch is None else f"is {switch!r}"
         return Result(
-            FAILED,
+            Status.FAILED,
             f"{dist} has only its Triton backend, and {SWITCH} {state}. Set it to exactly TRUE in ENV.",
         )
     try:
@@ -73,10 +76,11 @@ def backend_is_usable(expected: Expected) -> Result:
             "yes",
         ):
             return Result(
-                NOT_CHECKED, "with FLASH_ATTENTION_TRITON_AMD_AUTOTUNE set, importing needs a GPU"
+                Status.NOT_CHECKED,
+                "with FLASH_ATTENTION_TRITON_AMD_AUTOTUNE set, importing needs a GPU",
             )
-        return Result(FAILED, f"{dist} does not import: {describe(error)}. {REINSTALL}")
-    return Result(PASSED, f"{dist} imports with its Triton-AMD backend")
+        return Result(Status.FAILED, f"{dist} does not import: {describe(error)}. {REINSTALL}")
+    return Result(Status.PASSED, f"{dist} imports with its Triton-AMD backend")
 
 
 def known_limits(expected: Expected) -> list[Result]:
@@ -85,7 +89,8 @@ def known_limits(expected: Expected) -> list[Result]:
         return []
     return [
         Result(
-            WARNING, f"the Triton backend of {dist} silently ignores sliding windows and softcap"
+            Status.WARNING,
+            f"the Triton backend of {dist} silently ignores sliding windows and softcap",
         )
     ]
 
@@ -120,7 +125,9 @@ def _on_cpu(expected: Expected, interpret: bool) -> list[Result]:
             if interpret
             else "Triton without a GPU"
         )
-        return [Result(NOT_CHECKED, f"{how} fails on a trivial kernel here: {describe(error)}")]
+        return [
+            Result(Status.NOT_CHECKED, f"{how} fails on a trivial kernel here: {describe(error)}")
+        ]
     from . import packed
 
     try:
@@ -134,7 +141,7 @@ def _on_cpu(expected: Expected, interpret: bool) -> list[Result]:
         action = "run" if interpret else f"compile for {expected.arch}"
         return [
             Result(
-                FAILED,
+                Status.FAILED,
                 f"the varlen kernels of {dist} do not {action}: {describe(error)}. {REINSTALL}",
             )
         ]
@@ -144,12 +151,14 @@ def _on_cpu(expected: Expected, interpret: bool) -> list[Result]:
     if len(names) < 2:
         return [
             Result(
-                FAILED, f"{dist} did not launch both a forward and a backward kernel. {REINSTALL}"
+                Status.FAILED,
+                f"{dist} did not launch both a forward and a backward kernel. {REINSTALL}",
             )
         ]
     return [
         Result(
-            PASSED, f"{len(names)} varlen forward and backward kernels compile for {expected.arch}"
+            Status.PASSED,
+            f"{len(names)} varlen forward and backward kernels compile for {expected.arch}",
         )
     ]
 

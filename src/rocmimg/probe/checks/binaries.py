@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ..dists import Dist, installed
 from ..evidence import covers, gather, kernel_targets
-from .model import FAILED, NO_ARCH, NOT_CHECKED, PASSED, WARNING, Expected, Result, some
+from ..vocabulary import Status
+from .model import NO_ARCH, Expected, Result, some
 
 
 def no_cuda_packages(expected: Expected) -> Result:
@@ -26,11 +27,11 @@ def no_cuda_packages(expected: Expected) -> Result:
             )
     if problems:
         fix = "Use `drop` or a ROCm build as a component; use `allow-cuda` if its GPU code never runs."
-        return Result(FAILED, f"CUDA-only: {some(problems, 10)}. {fix}")
+        return Result(Status.FAILED, f"CUDA-only: {some(problems, 10)}. {fix}")
     if tolerated:
-        return Result(WARNING, f"CUDA-only, allowed by the recipe: {some(tolerated, 10)}")
+        return Result(Status.WARNING, f"CUDA-only, allowed by the recipe: {some(tolerated, 10)}")
     return Result(
-        PASSED,
+        Status.PASSED,
         f"none of {len(added)} {'installed' if expected.base is None else 'added'} packages is CUDA-only",
     )
 
@@ -61,10 +62,10 @@ def judge_targets(pieces: dict[str, list[str] | None], arch: str, expected: Expe
     ]
     if lacking:
         fix = "Choose a base for that arch, or make the package's build honour PYTORCH_ROCM_ARCH."
-        return Result(FAILED, f"no code for {arch}: {some(lacking, separator='; ')}. {fix}")
+        return Result(Status.FAILED, f"no code for {arch}: {some(lacking, separator='; ')}. {fix}")
     if unknown := [piece for piece, ok in verdicts.items() if ok is None]:
-        return Result(NOT_CHECKED, f"cannot tell which targets these hold: {some(unknown)}")
-    return Result(PASSED, f"{arch} code is in {some(pieces)}")
+        return Result(Status.NOT_CHECKED, f"cannot tell which targets these hold: {some(unknown)}")
+    return Result(Status.PASSED, f"{arch} code is in {some(pieces)}")
 
 
 def code_for_arch(expected: Expected) -> Result:
@@ -75,5 +76,5 @@ def code_for_arch(expected: Expected) -> Result:
         if name in expected.rules["kernel_libraries"] or name in expected.built:
             pieces.update(target_sets(dist, list(dists), expected))
     if not pieces:
-        return Result(FAILED, "torch is not installed; start from a ROCm base that has it")
+        return Result(Status.FAILED, "torch is not installed; start from a ROCm base that has it")
     return judge_targets(pieces, expected.arch, expected)

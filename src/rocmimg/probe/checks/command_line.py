@@ -8,8 +8,9 @@ from pathlib import Path
 
 from ..main import STEP_MARK
 from ..sbom import bill_of_materials
+from ..vocabulary import Status
 from .catalogue import IDS
-from .model import FAILED, Expected
+from .model import Expected
 from .runner import run_checks, stored_expectations
 
 TITLES = {
@@ -56,4 +57,4 @@ def main(home: Path, arguments: list[str]) -> int:
             print(f"check {check['id']} [{check['status']}] {' '.join(check['detail'].split())}")
         if report["notice"]:
             print(report["notice"])
-    return int(any(check["status"] == FAILED for check in report["checks"]))
+    return int(any(check["status"] == Status.FAILED for check in report["checks"]))

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from ..dists import every_dist, installed
 from ..fingerprints import compare, ignored_by, read_snapshots, stamps
-from .model import FAILED, NOT_CHECKED, PASSED, WARNING, Expected, Result, some
+from ..vocabulary import Status
+from .model import Expected, Result, some
 
 
 def protected_files_unchanged(expected: Expected) -> Result:
     if not expected.fingerprints or expected.protected is None:
         return Result(
-            NOT_CHECKED,
+            Status.NOT_CHECKED,
             "nothing to compare with; pass --base, or run `rocmimg guard` before installing",
         )
     dists, problems, seen, count = installed(), [], set(), 0
@@ -50,8 +51,8 @@ def protected_files_unchanged(expected: Expected) -> Result:
     ]
     if problems:
         fix = "Rebuild without that install, or declare it with `replaces` in the recipe."
-        return Result(FAILED, f"{some(problems, separator='; ')}. {fix}")
-    return Result(PASSED, f"{count} files of {some(sorted(seen))} are unchanged")
+        return Result(Status.FAILED, f"{some(problems, separator='; ')}. {fix}")
+    return Result(Status.PASSED, f"{count} files of {some(sorted(seen))} are unchanged")
 
 
 def _culprits(paths: set[str], own_info: str) -> str:
@@ -81,7 +82,7 @@ def one_owner_each(expected: Expected) -> Result:
             (problems if is_triton or any(map(expected.is_added, pair)) else inherited).append(text)
     if problems:
         fix = "One has overwritten the other, and uninstalling it does not repair that: rebuild without it."
-        return Result(FAILED, f"{some(problems, separator='; ')}. {fix}")
+        return Result(Status.FAILED, f"{some(problems, separator='; ')}. {fix}")
     if inherited:
-        return Result(WARNING, f"already so in the base: {some(inherited, separator='; ')}")
-    return Result(PASSED, "no path of a protected package, triton/ included, has two owners")
+        return Result(Status.WARNING, f"already so in the base: {some(inherited, separator='; ')}")
+    return Result(Status.PASSED, "no path of a protected package, triton/ included, has two owners")

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from ..dists import installed
+from ..vocabulary import Status
 from . import packed
-from .model import FAILED, NOT_CHECKED, PASSED, Expected, Result
+from .model import Expected, Result
 
 SUSPECT = "Compare the host's amdgpu driver with the image's ROCm, and try another node."
 
@@ -18,7 +19,7 @@ SUSPECT = "Compare the host's amdgpu driver with the image's ROCm, and try anoth
 def devices_match(expected: Expected) -> Result:
     if not torch.cuda.is_available():
         fix = "Start the container with /dev/kfd, /dev/dri and their groups; `rocmimg doctor` examines the host."
-        return Result(FAILED, f"--gpu was asked for, but torch finds no GPU. {fix}")
+        return Result(Status.FAILED, f"--gpu was asked for, but torch finds no GPU. {fix}")
     devices = [
         torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())
     ]
@@ -27,10 +28,10 @@ def devices_match(expected: Expected) -> Result:
     )
     if expected.arch and archs != [expected.arch]:
         return Result(
-            FAILED,
+            Status.FAILED,
             f"the image is for {expected.arch}, the GPUs are {', '.join(archs)}. Use their image.",
         )
-    return Result(PASSED, f"{len(devices)} x {', '.join(archs)}")
+    return Result(Status.PASSED, f"{len(devices)} x {', '.join(archs)}")
 
 
 def _compare(what: str, found: Any, wanted: Any) -> Result:
@@ -38,8 +39,10 @@ def _compare(what: str, found: Any, wanted: Any) -> Result:
         ((found.float().cpu() - wanted).abs().max() / wanted.abs().max()).nan_to_num(torch.inf)
     )
     if error < 1e-2:
-        return Result(PASSED, f"{what} matches the CPU (relative error {error:.1e})")
-    return Result(FAILED, f"{what} differs from the CPU (relative error {error:.1e}). {SUSPECT}")
+        return Result(Status.PASSED, f"{what} matches the CPU (relative error {error:.1e})")
+    return Result(
+        Status.FAILED, f"{what} differs from the CPU (relative error {error:.1e}). {SUSPECT}"
+    )
 
 
 def _matrix(side: int) -> Any:
@@ -80,7 +83,7 @@ def torch_compile(expected: Expected) -> Result:
 def flash_attention(expected: Expected) -> Result:
     dist = installed().get("flash-attn")
     if dist is None:
-        return Result(NOT_CHECKED, "flash-attn is not installed")
+        return Result(Status.NOT_CHECKED, "flash-attn is not installed")
     return packed.judge(packed.run_flash_attn("cuda"), str(dist))
 
 
@@ -109,6 +112,6 @@ def reduce_across(size: int, backend: str) -> None:
 def all_reduce(expected: Expected) -> Result:
     count = torch.cuda.device_count()
     if count < 2:
-        return Result(NOT_CHECKED, "an all-reduce needs two or more GPUs")
+        return Result(Status.NOT_CHECKED, "an all-reduce needs two or more GPUs")
     reduce_across(count, "nccl")  # torch's name for RCCL
-    return Result(PASSED, f"an all-reduce over {count} devices gives the right sum")
+    return Result(Status.PASSED, f"an all-reduce over {count} devices gives the right sum")

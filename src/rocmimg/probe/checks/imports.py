@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..cpus import usable_cpus
 from ..dists import Dist, installed
+from ..vocabulary import Status
 from .catalogue import HIP_RUNTIME
-from .model import FAILED, NOT_CHECKED, PASSED, WARNING, Expected, Result, some
+from .model import Expected, Result, some
 from .process import Outcome, run_python
 
 SECONDS_EACH = 300
@@ -41,9 +42,9 @@ def _judge(outcomes: dict[str, Outcome], fix: str) -> Result:
         f"{name}: {_cause(outcome)}" for name, outcome in outcomes.items() if outcome.answer is None
     ]
     return (
-        Result(FAILED, f"{'; '.join(problems)}. {fix}")
+        Result(Status.FAILED, f"{'; '.join(problems)}. {fix}")
         if problems
-        else Result(PASSED, some(outcomes, 12))
+        else Result(Status.PASSED, some(outcomes, 12))
     )
 
 
@@ -68,9 +69,9 @@ def modules_import(expected: Expected) -> list[Result]:
 
 def _one_hip_runtime(outcomes: dict[str, Outcome], expected: Expected) -> Result:
     if HIP_RUNTIME in expected.skip:
-        return Result(NOT_CHECKED, f"skipped by --skip-check {HIP_RUNTIME}")
+        return Result(Status.NOT_CHECKED, f"skipped by --skip-check {HIP_RUNTIME}")
     if all(outcome.answer is None for outcome in outcomes.values()):
-        return Result(NOT_CHECKED, "nothing could be imported")
+        return Result(Status.NOT_CHECKED, "nothing could be imported")
     copies = defaultdict(set)
     for outcome in outcomes.values():
         for path in outcome.answer or ():
@@ -79,10 +80,10 @@ def _one_hip_runtime(outcomes: dict[str, Outcome], expected: Expected) -> Result
                 copies[stem].add(os.path.realpath(path))
     if doubled := [" and ".join(sorted(paths)) for paths in copies.values() if len(paths) > 1]:
         return Result(
-            WARNING,
+            Status.WARNING,
             f"two copies are loaded: {'; '.join(doubled)}. Check LD_LIBRARY_PATH and vendored copies.",
         )
-    return Result(PASSED, "the imports load no ROCm runtime library twice")
+    return Result(Status.PASSED, "the imports load no ROCm runtime library twice")
 
 
 def gpu_modules_import(expected: Expected) -> list[Result]:
@@ -110,10 +111,10 @@ def nothing_shadowed(expected: Expected) -> Result:
             problems.append(f"`import {name}` gives {seen}, not the protected {real}")
     if problems:
         return Result(
-            FAILED,
+            Status.FAILED,
             f"{some(problems, separator='; ')}. Rename it, or start in another working directory.",
         )
-    return Result(PASSED, f"nothing in {here} hides an installed package")
+    return Result(Status.PASSED, f"nothing in {here} hides an installed package")
 
 
 def _provides(dist: Dist, module: str, origin: str, expected: Expected) -> bool:

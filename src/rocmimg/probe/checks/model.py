@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from ..dists import Dist
 from ..evidence import protection
+from ..vocabulary import Status
 
 FORMAT = 1
-PASSED, FAILED, WARNING, NOT_CHECKED = "passed", "failed", "warning", "not-checked"
 
 
 @dataclass
@@ -55,13 +55,13 @@ class Expected:
 
 
 class Result(NamedTuple):
-    status: str
+    status: Status
     detail: str
     #: Set only when a check reports for another one.
     id: str = ""
 
 
-NO_ARCH = Result(NOT_CHECKED, "no arch is known; pass --arch")
+NO_ARCH = Result(Status.NOT_CHECKED, "no arch is known; pass --arch")
 
 
 def some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from ..dists import installed
 from ..inventory import marker_environment
 from ..seal import current_settings
-from .model import FAILED, NOT_CHECKED, PASSED, WARNING, Expected, Result, some
+from ..vocabulary import Status
+from .model import Expected, Result, some
 
 
 def installed_set_is_locked(expected: Expected) -> Result:
     if expected.locked is None:
-        return Result(NOT_CHECKED, "there is no lock, as rocmimg did not build this")
+        return Result(Status.NOT_CHECKED, "there is no lock, as rocmimg did not build this")
     found = {name: dist.version for name, dist in installed().items()}
     problems = []
     for name in sorted({*found, *expected.locked}.difference(expected.unlocked)):
@@ -23,8 +24,8 @@ def installed_set_is_locked(expected: Expected) -> Result:
             problems.append(f"{name} is {found[name]}, not {wanted}")
     if problems:
         fix = "Something installs packages by itself: put them in the recipe's `add` instead."
-        return Result(FAILED, f"{some(problems, 10, '; ')}. {fix}")
-    return Result(PASSED, f"all {len(found)} packages are as locked")
+        return Result(Status.FAILED, f"{some(problems, 10, '; ')}. {fix}")
+    return Result(Status.PASSED, f"all {len(found)} packages are as locked")
 
 
 def _same_version(found: str, wanted: str, ignore_local: bool) -> bool:
@@ -45,7 +46,7 @@ def requirements_hold(expected: Expected) -> Result:
         from ..requirements import find_breaks
     except ImportError:
         return Result(
-            NOT_CHECKED, "neither packaging nor pip is installed to read requirements with"
+            Status.NOT_CHECKED, "neither packaging nor pip is installed to read requirements with"
         )
     dists = installed()
     packages = {name: (dist.version, dist.requires) for name, dist in dists.items()}
@@ -53,7 +54,7 @@ def requirements_hold(expected: Expected) -> Result:
     breaks = find_breaks(packages, marker_environment(), protected, expected.rules["triton_names"])
     if breaks and expected.inherited_breaks is None:
         return Result(
-            WARNING,
+            Status.WARNING,
             f"{some(breaks, separator='; ')}. Pass --base to tell new breaks from inherited ones.",
         )
     inherited = [
@@ -70,16 +71,18 @@ def requirements_hold(expected: Expected) -> Result:
     ]
     if new:
         fix = "Add what is missing, or declare the break with `drop`, `override` or `no-deps`."
-        return Result(FAILED, f"{some(new, 10, '; ')}. {fix}")
+        return Result(Status.FAILED, f"{some(new, 10, '; ')}. {fix}")
     return Result(
-        PASSED,
+        Status.PASSED,
         f"no new break ({len(inherited)} inherited, {len(breaks) - len(inherited)} declared)",
     )
 
 
 def seal_holds(expected: Expected) -> Result:
     if expected.seal is None:
-        return Result(NOT_CHECKED, "this environment was never sealed; `rocmimg guard` seals it")
+        return Result(
+            Status.NOT_CHECKED, "this environment was never sealed; `rocmimg guard` seals it"
+        )
     now, problems = current_settings(), []
     for name, value in now["variables"].items():
         if expected.seal["variables"].get(name) != value:
@@ -94,7 +97,7 @@ def seal_holds(expected: Expected) -> Result:
             problems.append(f"{path} no longer has {lost[0]!r}")
     if problems:
         return Result(
-            FAILED,
+            Status.FAILED,
             f"the seal is open: {some(problems, separator='; ')}. Undo that, or run `rocmimg guard`.",
         )
-    return Result(PASSED, "pip and uv will keep the protected packages")
+    return Result(Status.PASSED, "pip and uv will keep the protected packages")

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from .model import FAILED, PASSED, Result
+from ..vocabulary import Status
+from .model import Result
 
 CUTS = (0, 5, 42, 192)  # the last sequence spans two kernel blocks
 QUERY_HEADS, KEY_HEADS, HEAD_SIZE = 4, 2, 128
@@ -64,7 +65,7 @@ def judge(found: list[Any], name: str) -> Result:
     error, from_leaky = distance(CUTS), distance((0, CUTS[-1]))
     if error < TOLERANCE < from_leaky:
         return Result(
-            PASSED,
+            Status.PASSED,
             f"forward and backward keep packed sequences apart (error {error:.1e}, {from_leaky:.1f} from a leak)",
         )
     fault = (
@@ -73,4 +74,4 @@ def judge(found: list[Any], name: str) -> Result:
         else "is wrong on packed sequences"
     )
     fix = 'Reinstall an unmodified one, as `flash-attn = "triton"` does.'
-    return Result(FAILED, f"{name} {fault} (error {error:.1e}, limit {TOLERANCE}). {fix}")
+    return Result(Status.FAILED, f"{name} {fault} (error {error:.1e}, limit {TOLERANCE}). {fix}")

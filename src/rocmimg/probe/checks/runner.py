@@ -15,8 +15,9 @@ from typing import Any
 
 from ..cpus import usable_cpus
 from ..seal import GUARD_STATE, IMAGE_STATE
+from ..vocabulary import Status
 from .catalogue import CHECKS, HIP_RUNTIME, Check
-from .model import FAILED, FORMAT, NOT_CHECKED, PASSED, Expected, Result
+from .model import FORMAT, Expected, Result
 from .process import run_python, write_answer
 
 EXPECTED = "expected.json"
@@ -69,7 +70,7 @@ def run_checks(home: Path, expected: Expected, phases: Collection[str]) -> dict[
             if check.id in expected.skip:
                 skipped = [check.id, HIP_RUNTIME] if check.id == "imports" else [check.id]
                 return [
-                    Result(NOT_CHECKED, f"skipped by --skip-check {check.id}", name)
+                    Result(Status.NOT_CHECKED, f"skipped by --skip-check {check.id}", name)
                     for name in skipped
                 ]
             outcome = run_python([str(home), "check-one", check.function, file.name], check.seconds)
@@ -77,7 +78,7 @@ def run_checks(home: Path, expected: Expected, phases: Collection[str]) -> dict[
                 last_words = " | ".join(outcome.output[-3:])
                 return [
                     Result(
-                        FAILED,
+                        Status.FAILED,
                         f"the check did not finish ({outcome.trouble}): {last_words}",
                         check.id,
                     )
@@ -93,16 +94,19 @@ def run_checks(home: Path, expected: Expected, phases: Collection[str]) -> dict[
         no_gpu = False
         for check in [check for check in selected if check.phase == "gpu"]:
             results += (
-                [Result(NOT_CHECKED, "gpu-devices failed", check.id)] if no_gpu else run(check)
+                [Result(Status.NOT_CHECKED, "gpu-devices failed", check.id)]
+                if no_gpu
+                else run(check)
             )
             no_gpu = no_gpu or (
-                check.id == "gpu-devices" and results[-1].status not in (PASSED, NOT_CHECKED)
+                check.id == "gpu-devices"
+                and results[-1].status not in (Status.PASSED, Status.NOT_CHECKED)
             )
     if "image" in phases and "gpu" not in phases and expected.gpu_imports:
         detail = (
             f"{', '.join(expected.gpu_imports)} need a GPU; run `rocmimg-check --gpu` on the node"
         )
-        results.append(Result(NOT_CHECKED, detail, "gpu-imports"))
+        results.append(Result(Status.NOT_CHECKED, detail, "gpu-imports"))
     checks = [
         {"id": result.id, "status": result.status, "detail": result.detail} for result in results
     ]
