@@ -10,7 +10,6 @@ from uv import find_uv_bin
 
 from rocmimg.build.job import Job
 from rocmimg.build.options import Options
-from rocmimg.project.rules import shown
 from rocmimg.recipe.load import load_target
 from tests.standin.images import tag
 from tests.support.packages import write_files
@@ -54,14 +53,14 @@ def prepare(name, folder):
     )
 
     cutoff = f"{plan.recipe.exclude_newer + datetime.timedelta(days=1)}T00:00:00Z"
-    roots = sorted({shown(root) for root in plan.wants.roots if root.name not in plan.protected})
+    roots = sorted({root.label for root in plan.needs.roots if root.name not in plan.protected})
     in_base = [dist for dist in plan.protected if dist in plan.inventory.distributions]
-    editables = " ".join(f"-e ./{package.subdirectory}" for package in plan.wants.local.values())
+    editables = " ".join(f"-e ./{package.subdirectory}" for package in plan.needs.local.values())
     extras = ",".join(plan.recipe.extras)
     flash = "flash-attn" not in in_base
     common = {
         f"project/{path}": pruned.text.replace(GYM, "skyrl-gym")
-        for path, pruned in plan.wants.pruned.items()
+        for path, pruned in plan.needs.pruned.items()
     }
     start = "ARG BASE\nFROM ${BASE}\nWORKDIR /workspace\n"
 

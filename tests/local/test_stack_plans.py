@@ -130,7 +130,7 @@ def skyrl(plan):
         finding(plan, "dropped", "vllm").reason
         == "the base provides 0.23.0+rocm723, but the project asks for ==0.26.0"
     )
-    assert list(plan.wants.local) == ["skyrl", "skyrl-gym"]
+    assert list(plan.needs.local) == ["skyrl", "skyrl-gym"]
     assert {"uv", "zstandard", "pybase64"} <= set(plan.versions)
     assert Version(plan.versions["tinker"]) > Version("0.16.1")
     # Only the test replaces the router; the project's own source for it is the fork's wheel.
@@ -155,7 +155,7 @@ def trl(plan):
 def megatron(plan):
     assert plan.versions["numpy"].startswith("1.")
     assert {"transformer-engine", "megatron-core"} <= set(plan.protected)
-    (component,) = [entry for entry in plan.components if entry.recipe.name == "megatron-core"]
+    (component,) = [entry for entry in plan.components if entry.name == "megatron-core"]
     assert "patched-0" in component.package.tree.files
 
 

@@ -2,7 +2,8 @@
 
 from rocmimg.image.base import LockedBase
 from rocmimg.image.inventory import Installed, Inventory
-from rocmimg.plan.inputs import BaseFacts, PlanInputs, Reuse
+from rocmimg.plan.inputs import BaseFacts, PlanInputs
+from rocmimg.plan.lock import Reuse
 from rocmimg.plan.planner import make_plan
 from rocmimg.probe.inventory import marker_environment
 from rocmimg.progress import Progress

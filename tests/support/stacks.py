@@ -7,8 +7,9 @@ import tomlkit
 from packaging.utils import canonicalize_name
 
 from rocmimg.image.inventory import Installed
-from rocmimg.plan.packages import remote_requirements
-from rocmimg.plan.uv import NoSolutionError, Uv
+from rocmimg.plan.releases import remote_requirements
+from rocmimg.plan.uv import Uv
+from rocmimg.plan.uv_output import NoSolutionError
 from rocmimg.policy import load_policy
 from rocmimg.probe.requirements import parse_all
 from rocmimg.system import storage

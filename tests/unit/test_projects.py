@@ -52,8 +52,8 @@ def test_requirements_files_with_includes_constraints_and_paths(plan):
     }
     result = plan(files=files)
     assert locked(result) == {"a": "1.0", "b": "2.0"}
-    assert list(result.wants.local) == ["gym"]
-    assert result.wants.pruned["more/base.txt"].text == "a  # the first\n"
+    assert list(result.needs.local) == ["gym"]
+    assert result.needs.pruned["more/base.txt"].text == "a  # the first\n"
     assert finding(result, "dropped", "--index-url")
 
 
@@ -97,7 +97,7 @@ def test_uv_tables_are_neither_copied_nor_ignored_whole(plan, index, tmp_path):
         files=files | {f"gym/{name}": text for name, text in project_files("gym").items()}
     )
     assert locked(result) == {"a": "2.0", "b": "2.0", "c": "1.0"}
-    assert (list(result.wants.local), result.versions["router"]) == (["app", "gym"], "0.1")
+    assert (list(result.needs.local), result.versions["router"]) == (["app", "gym"], "0.1")
     assert result.lock.sources[f"{(tmp_path / 'bridge').as_uri()}@main"] == revision
     dropped = {row.name for row in result.findings if row.action == "dropped"}
     assert dropped == {
@@ -229,7 +229,7 @@ def test_password_in_the_recipe_reaches_neither_manifest_nor_lock_nor_source(pla
     url = index.add("elsewhere", *wheel("a", "3.0")).replace("//", "//me:hunter22@")
     result = plan("a", recipe={"add": [f"a @ {url}"]})
     assert result.versions["a"] == "3.0"
-    assert "hunter22" not in result.wants.pruned["pyproject.toml"].text + result.lock.dumps() + str(
+    assert "hunter22" not in result.needs.pruned["pyproject.toml"].text + result.lock.dumps() + str(
         result.to_json()
     )
     assert "rocmimg.toml" not in result.source.files

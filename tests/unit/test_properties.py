@@ -8,7 +8,6 @@ from pathlib import Path
 import tomlkit
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from packaging.requirements import Requirement
 
 from rocmimg.cli.terminal import printable
 from rocmimg.engine import EngineFacts
@@ -16,8 +15,9 @@ from rocmimg.launch.host import Host
 from rocmimg.launch.run import RunOptions, run_arguments
 from rocmimg.probe.elf import parse_elf
 from rocmimg.probe.fingerprints import ignored_by
+from rocmimg.project.need import Need
 from rocmimg.project.prune import prune_pyproject
-from rocmimg.project.rules import Rules, shown
+from rocmimg.project.rules import RequirementRules
 from rocmimg.recipe.model import Recipe, Run
 from rocmimg.seal.files import unset_hook
 from tests.support.binaries import bundle, compressed, elf
@@ -62,7 +62,7 @@ def arrays(draw):
 def test_pruning_is_idempotent_valid_and_reports_every_change(dependencies, extra, group):
     text = f'[project]\nname = "app"\ndependencies = {dependencies}\noptional-dependencies.x = {extra}\n'
     text += f'[tool.other]\nlist = ["torch"]  # stays\n[dependency-groups]\ndev = {group}\n'
-    rules = Rules(Recipe.model_validate({"add": ["networkx==3.3"], "drop": ["ray"]}))
+    rules = RequirementRules(Recipe.model_validate({"add": ["networkx==3.3"], "drop": ["ray"]}))
     once = prune_pyproject(text, Path("x"), rules)
     twice = prune_pyproject(once.text, Path("x"), rules)
     assert (twice.text, twice.changes) == (once.text, [])
@@ -78,11 +78,13 @@ def test_pruning_is_idempotent_valid_and_reports_every_change(dependencies, extr
         for key in place.split("."):
             before, after = before[key], after[key]
         changes = {
-            change.subject: change.action for where, change in once.changes if where == place
+            change.finding.subject: change.finding.action
+            for change in once.changes
+            if change.place == place
         }
-        survivors = [line for line in before if changes.get(shown(Requirement(line))) != "dropped"]
+        survivors = [line for line in before if changes.get(Need.parse(line).label) != "dropped"]
         for old, new in zip(survivors, after, strict=True):
-            assert (old != new) == (shown(Requirement(old)) in changes)
+            assert (old != new) == (Need.parse(old).label in changes)
 
 
 @seeded

@@ -153,7 +153,7 @@ def test_build_system_that_asks_git_is_told_the_version(plan, index, tmp_path):
     git(tmp_path / "repo", "tag", "v0.5.16")
     head = commit(tmp_path / "repo", {"more": ""})
     result = plan(recipe={"source": {"git": str(tmp_path / "repo"), "rev": head}})
-    assert result.wants.local["app"].env == {
+    assert result.needs.local["app"].env == {
         "SETUPTOOLS_SCM_PRETEND_VERSION": f"0.5.16+1.g{head[:7]}"
     }
 

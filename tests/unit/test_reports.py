@@ -41,7 +41,7 @@ def test_process_that_hangs_aborts_or_exits_early_gives_no_answer():
 def test_report_with_an_unknown_status_is_refused_by_its_key():
     stored = REPORT.to_json()
     stored["checks"][1]["status"] = "fine"
-    with pytest.raises(InputError, match=r"the check report is damaged: checks\.1\.status"):
+    with pytest.raises(InputError, match=r"the check report is damaged at checks\.1\.status"):
         Report.from_json(stored)
 
 

@@ -127,7 +127,7 @@ def test_pin_that_the_bases_python_rules_out_names_the_add_line(plan, index):
     )
     mended = plan("networkx==3.6.1", base=base, recipe={"add": ["networkx==3.4.2"]})
     assert locked(mended) == {"networkx": "3.4.2"}
-    assert 'dependencies = ["networkx==3.4.2"]' in mended.wants.pruned["pyproject.toml"].text
+    assert 'dependencies = ["networkx==3.4.2"]' in mended.needs.pruned["pyproject.toml"].text
 
 
 def test_arch_is_refused_only_on_evidence(plan):

@@ -15,10 +15,10 @@ from rocmimg.errors import InputError
 from rocmimg.image.inventory import Inventory
 from rocmimg.image.report import Report
 from rocmimg.launch.images import Launch
+from rocmimg.plan.answers import problem_digest
 from rocmimg.plan.lock import read_lock
-from rocmimg.plan.resolver import inputs_digest
-from rocmimg.plan.uv import Problem
-from rocmimg.project.manifest import Metadata
+from rocmimg.plan.problem import Problem
+from rocmimg.project.metadata import Metadata
 from rocmimg.recipe.load import load_target
 from rocmimg.render.context import synchronise
 from rocmimg.sources import archives
@@ -197,6 +197,6 @@ def test_hash_of_a_locks_inputs_is_that_of_format_1():
         ["a>=1"], stubs=stubs, leaves=["nixl", "b"], exclude_newer=datetime.date(2026, 7, 22)
     )
     assert (
-        inputs_digest(["target"], problem)
+        problem_digest(["target"], problem)
         == "721bf5df724ce8bad8779e47f0108e6c38cfcd834fd7282c70699794b0079b36"
     )

@@ -19,7 +19,6 @@ from rocmimg.image.names import local_name, published_names
 from rocmimg.image.reference import Reference
 from rocmimg.plan.lock import Lock
 from rocmimg.plan.planner import project_tree
-from rocmimg.probe.fingerprints import sha256
 from rocmimg.progress import Progress
 from rocmimg.recipe.model import Recipe, Source
 from rocmimg.secrets import without_credentials
@@ -103,7 +102,7 @@ def _lock_to_hash(planned: Planned) -> Lock | None:
         return locks.committed
     if locks.committed or not locks.is_repeatable:
         return plan.lock
-    payloads = [package.payload for package, _ in plan.wants.direct.values()]
+    payloads = [entry.package.payload for entry in plan.needs.direct.values()]
     commits = [tree.revision for tree in payloads if isinstance(tree, Tree)]
     follows_a_branch = any(
         pin in commits and not name.endswith(pin) for name, pin in plan.lock.sources.items()
@@ -148,7 +147,7 @@ def _content(source: Source, recipe: Recipe, fetcher: Fetcher) -> Any:
 def _file_digest(path: Path) -> str:
     if not path.is_file():
         raise InputError(f"{path} does not exist", "Correct its path in the recipe.")
-    return sha256(str(path))
+    return storage.file_digest(path)
 
 
 def _revision_of(source: Tree | Path) -> str | None:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from rocmimg.build.order import Order
 from rocmimg.errors import InputError, RefusedError
-from rocmimg.plan.inputs import Reuse
-from rocmimg.plan.lock import Lock, read_lock
+from rocmimg.plan.lock import Lock, Reuse, read_lock
 from rocmimg.plan.model import Plan
 from rocmimg.progress import Progress
 from rocmimg.system import storage

@@ -39,7 +39,7 @@ def plan_order(order: Order, locks: Locks, engine: Engine, progress: Progress) -
     facts = BaseFacts(locked_base, take_inventory(environment, progress))
     inputs = PlanInputs(order.recipe, order.arch, facts, order.settings, locks.reuse)
     if order.recipe.torch and "torch" not in facts.inventory.distributions:
-        torch = plan_torch(order.recipe, inputs.new_resolver())
+        torch = plan_torch(inputs)
         files = render_torch_base(base, torch, Uv(order.settings, facts.inventory))
         with (
             pinned_for_build(base, engine),

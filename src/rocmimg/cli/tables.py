@@ -7,47 +7,41 @@ from typing import TYPE_CHECKING
 
 from rocmimg.cli.terminal import STATUS_COLOURS, say, show_table
 from rocmimg.image.report import Report
-from rocmimg.project import findings
-from rocmimg.project.findings import Finding
+from rocmimg.project.findings import Action, Finding
 
 if TYPE_CHECKING:
     from rocmimg.publish.batch import Outcome
 
-_PLAN_COLOURS = dict.fromkeys((findings.OVERRULED, findings.CHANGED, findings.HELD_BACK), "yellow")
+_PLAN_COLOURS: dict[str, str] = dict.fromkeys(
+    (Action.OVERRULED, Action.CHANGED, Action.HELD_BACK), "yellow"
+)
 
 
-def show_findings(rows: list[Finding], verbose: bool) -> None:
+def show_findings(findings: list[Finding], verbose: bool) -> None:
+    """Print a plan's findings by action. Unless `verbose`, the routine ones share a row."""
     table = []
-    for action in findings.ACTIONS:
-        chosen = [row for row in rows if row.action == action]
-        # These are many and unsurprising, so they share a row.
-        plain = [
-            row
-            for row in chosen
-            if not verbose and row.reason.startswith(("resolved to", "the base has", "for "))
-        ]
-        table += [
-            (action, row.subject, "WARNING: " * row.warning + row.reason)
-            for row in chosen
-            if row not in plain
-        ]
-        if plain and action == findings.KEPT:
-            table.append(
-                (
-                    action,
-                    f"{len(plain)} requirements",
-                    f"not GPU builds: {', '.join(dict.fromkeys(row.name for row in plain))}",
-                )
-            )
-        elif plain:
-            table.append(
-                (
-                    action,
-                    f"{len(plain)} packages",
-                    "needed, and not in the base; --verbose lists them",
-                )
-            )
+    for action in Action:
+        routine = []
+        for finding in findings:
+            if finding.action is not action:
+                continue
+            if finding.is_routine and not verbose:
+                routine.append(finding)
+            elif finding.warning:
+                table.append((action, finding.subject, f"WARNING: {finding.reason}"))
+            else:
+                table.append((action, finding.subject, finding.reason))
+        if routine:
+            table.append(_shared_row(action, routine))
     show_table(("action", "what", "why"), table, _PLAN_COLOURS)
+
+
+def _shared_row(action: Action, findings: list[Finding]) -> tuple[Action, str, str]:
+    if action is Action.KEPT:
+        names = ", ".join(dict.fromkeys(finding.name for finding in findings))
+        return action, f"{len(findings)} requirements", f"not GPU builds: {names}"
+    why = "needed, and not in the base; --verbose lists them"
+    return action, f"{len(findings)} packages", why
 
 
 def show_report(report: Report) -> None:

@@ -88,7 +88,7 @@ class Inventory:
     def from_json(cls, data: Mapping[str, Any], fingerprints: Path | None = None) -> Inventory:
         """Read the probe's answer, or what `to_json` wrote."""
         refuse_newer(data.get("format"), FORMAT, "the inventory")
-        with validating("the inventory", "Take it again, after `rocmimg cache clean`."):
+        with validating("the inventory", "Take it again, after `rocmimg cache clear`."):
             return TypeAdapter(cls).validate_python({**data, "fingerprints": fingerprints})
 
     def to_json(self) -> dict[str, Any]:

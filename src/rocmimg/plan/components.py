@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmimg.errors import InputError, RefusedError
 from rocmimg.image.inventory import Inventory
-from rocmimg.plan.packages import Package, Workshop, is_wheel, open_package, require_python
+from rocmimg.plan.backends import metadata_of
+from rocmimg.plan.context import Context
+from rocmimg.plan.packages import (
+    PRETEND_VERSION,
+    Package,
+    as_tree,
+    is_wheel,
+    open_package,
+    require_python,
+)
+from rocmimg.plan.releases import fetch_source
 from rocmimg.policy import load_policy
-from rocmimg.project.findings import BUILT, KEPT, Finding
-from rocmimg.project.manifest import Metadata
+from rocmimg.project.findings import Action, Finding
+from rocmimg.project.metadata import Metadata
 from rocmimg.recipe.model import Component, Patch, Recipe
 from rocmimg.secrets import without_credentials
-from rocmimg.sources.fetch import unpacked
 from rocmimg.sources.tree import Tree
 from rocmimg.system.textfiles import inside
 
@@ -23,133 +31,140 @@ FLASH_ATTN = "flash-attn"
 
 @dataclass(frozen=True)
 class PlannedComponent:
-    recipe: Component
+    """A component whose source is fetched, and whose version and requirements are known."""
+
+    #: Its entry in the recipe.
+    entry: Component
     package: Package
     metadata: Metadata
 
     @property
+    def name(self) -> str:
+        """The distribution's name."""
+        return self.entry.name
+
+    @property
     def finding(self) -> Finding:
-        source = self.recipe
-        revision = self.package.payload.revision if isinstance(self.package.payload, Tree) else None
-        origin = (
-            source.git
-            or source.url
-            or source.pypi
-            or source.in_source
-            or Path(source.path or "").name
-        )
-        reason = f"a component, from {without_credentials(origin)}" + (
-            f" at {revision[:12]}" if revision else ""
-        )
-        return Finding(BUILT, source.name, f"{source.name} {self.metadata.version}", reason)
+        """Its row in the plan."""
+        entry = self.entry
+        origin = entry.git or entry.url or entry.pypi or entry.in_source
+        reason = f"a component, from {without_credentials(origin or Path(entry.path or '').name)}"
+        payload = self.package.payload
+        if isinstance(payload, Tree) and payload.revision:
+            reason += f" at {payload.revision[:12]}"
+        return Finding(Action.BUILT, self.name, f"{self.name} {self.metadata.version}", reason)
 
 
 def settle_flash_attn(recipe: Recipe, inventory: Inventory) -> tuple[Recipe, list[Finding]]:
-    """Spell out what `flash-attn = "triton"` means on this base."""
-    build, in_base = load_policy().build, inventory.distributions.get(FLASH_ATTN)
-    own = any(component.name == FLASH_ATTN for component in recipe.components)
-    if recipe.flash_attn == "base" and not in_base and not own:
-        raise RefusedError(
-            'the recipe has flash-attn = "base", and the base has none',
-            'Set flash-attn = "triton".',
-        )
+    """Return the recipe with what its `flash-attn` key means on this base spelled out."""
+    in_base = inventory.distributions.get(FLASH_ATTN)
+    is_component = any(component.name == FLASH_ATTN for component in recipe.components)
+    if recipe.flash_attn == "base" and not in_base and not is_component:
+        message = 'the recipe has flash-attn = "base", and the base has none'
+        raise RefusedError(message, 'Set flash-attn = "triton".')
     if recipe.flash_attn != "triton":
         return recipe, []
-    if in_base and in_base.rocm and not own:
+    if in_base and in_base.rocm and not is_component:
+        subject = f"{FLASH_ATTN} {in_base.version}"
         reason = "the base's is compiled, so it is kept and the Triton backend is not switched on"
-        return recipe, [
-            Finding(KEPT, FLASH_ATTN, f"{FLASH_ATTN} {in_base.version}", reason, warning=True)
-        ]
-    stock = [] if in_base or own else [Component.model_validate(build.triton_flash_attn)]
-    changes = {
-        "components": stock + recipe.components,
-        "env": build.triton_flash_attn_env | recipe.env,
-    }
-    return recipe.model_copy(update=changes), []
+        return recipe, [Finding(Action.KEPT, FLASH_ATTN, subject, reason, warning=True)]
+
+    policy = load_policy().build
+    components = recipe.components
+    if not in_base and not is_component:
+        components = [Component.model_validate(policy.triton_flash_attn), *components]
+    env = policy.triton_flash_attn_env | recipe.env
+    return recipe.model_copy(update={"components": components, "env": env}), []
 
 
 def require_declared_replacements(recipe: Recipe, inventory: Inventory) -> None:
-    slot = load_policy().triton_names
-    gone = {
-        *recipe.remove,
-        *(name for component in recipe.components for name in component.replaces),
-    }
+    """Refuse a component that would replace a package of the base without saying so."""
+    triton_names = load_policy().triton_names
     for component in recipe.components:
-        for name in slot if component.name in slot else [component.name]:
-            if name in inventory.distributions and name not in gone:
-                message = f"the component {component.name} would replace the base's {name} {inventory.versions[name]}"
-                raise RefusedError(message, f'If you mean that, give it replaces = ["{name}"].')
+        # Any Triton replaces any other, since they all install the same folder.
+        rivals = triton_names if component.name in triton_names else [component.name]
+        for name in rivals:
+            if name in inventory.distributions and name not in recipe.uninstalled:
+                raise RefusedError(
+                    f"the component {component.name} would replace "
+                    f"the base's {name} {inventory.versions[name]}",
+                    f'If you mean that, give it replaces = ["{name}"].',
+                )
 
 
 def patch_file(patch: Patch, project: Tree | Path) -> Path:
+    """Return the path of a patch, which is beside the recipe or in the project's source."""
     if patch.file:
         return Path(patch.file)
+    root = _source_tree(project).root
+    return inside(root / str(patch.in_source), root)
+
+
+def _source_tree(project: Tree | Path) -> Tree:
     if not isinstance(project, Tree):
         raise InputError("`in-source` cannot be used when the source is a wheel", "Use `file`.")
-    return inside(project.root / str(patch.in_source), project.root)
+    return project
 
 
-def plan_component(
-    component: Component, workshop: Workshop, project: Tree | Path
-) -> PlannedComponent:
-    patches: Sequence[Path] = [
-        patch_file(patch, project)
-        for patch in workshop.rules.recipe.patches
-        if patch.component == component.name
-    ]
-    if component.in_source:
-        # Its own tree, so that editing the rest of the project does not rebuild it.
-        folder = patch_file(Patch.model_validate({"in-source": component.in_source}), project)
-        assert isinstance(project, Tree)
-        payload: Tree | Path = (
-            folder if folder.is_file() else Tree(folder, component.in_source, live=project.live)
-        )
+def plan_component(context: Context, entry: Component, project: Tree | Path) -> PlannedComponent:
+    """Fetch and patch a component, and find its version and requirements."""
+    found = open_package(_payload(context, entry, project), entry.subdirectory)
+    require_python(entry.name, found.requires_python, context.markers)
+
+    env = dict(found.env)
+    for name, value in entry.env.items():
+        env[name] = value.replace("{arch}", context.arch)
+    if entry.version and PRETEND_VERSION in found.env:
+        env[PRETEND_VERSION] = entry.version
+    build_requires = [*found.build_requires, *entry.build_requires]
+    package = replace(found, name=entry.name, env=env, build_requires=build_requires)
+
+    version = entry.version or package.version
+    if version and entry.requires is not None:
+        metadata = Metadata(found.name or entry.name, version, entry.requires)
     else:
-        payload = workshop.fetch(component, prefer_wheel=not (patches or component.editable))
-    if patches or component.editable:
-        if is_wheel(payload):
-            raise InputError(
-                f"{component.name} is a wheel, which cannot be patched or editable",
-                "Patch its `directory` instead.",
-            )
-        payload = (payload if isinstance(payload, Tree) else unpacked(payload)).patched(patches)
-
-    package = open_package(payload, component.subdirectory)
-    markers = workshop.resolver.uv.inventory.markers
-    require_python(component.name, package.requires_python, markers)
-    env = {
-        **package.env,
-        **{name: value.replace("{arch}", workshop.arch) for name, value in component.env.items()},
-    }
-    if component.version and "SETUPTOOLS_SCM_PRETEND_VERSION" in package.env:
-        env["SETUPTOOLS_SCM_PRETEND_VERSION"] = component.version
-    build_requires = [*package.build_requires, *component.build_requires]
-    found_name, package = (
-        package.name,
-        replace(package, name=component.name, env=env, build_requires=build_requires),
-    )
-    version = component.version or package.version
-    if version and component.requires is not None:
-        metadata = Metadata(found_name or component.name, version, component.requires)
-    else:
-        metadata = workshop.metadata(package, component.name)
-        require_python(
-            component.name, metadata.requires_python, markers
-        )  # a setup.py tells only now
-        requires = metadata.requires if component.requires is None else component.requires
+        metadata = metadata_of(context, package, lock_as=entry.name)
+        # A setup.py tells only now.
+        require_python(entry.name, metadata.requires_python, context.markers)
+        requires = metadata.requires if entry.requires is None else entry.requires
         metadata = replace(metadata, version=version or metadata.version, requires=requires)
-    if metadata.name != component.name:
-        raise InputError(
-            f"the source of the component {component.name} holds {metadata.name}",
-            "Correct `name` or `subdirectory`.",
-        )
-    if (
-        package.static
-        and component.version
-        and package.static.version.partition("+")[0] != component.version.partition("+")[0]
-    ):
-        raise InputError(
-            f"{component.name} is {package.static.version}, not the declared {component.version}",
-            "Correct `version`.",
-        )
-    return PlannedComponent(component, replace(package, version=metadata.version), metadata)
+    _require_as_declared(entry, package, metadata)
+    return PlannedComponent(entry, replace(package, version=metadata.version), metadata)
+
+
+def _payload(context: Context, entry: Component, project: Tree | Path) -> Tree | Path:
+    patches = [
+        patch_file(patch, project)
+        for patch in context.recipe.patches
+        if patch.component == entry.name
+    ]
+    needs_its_source = bool(patches) or entry.editable
+    if entry.in_source:
+        payload = _part_of_project(entry.in_source, _source_tree(project))
+    else:
+        payload = fetch_source(context, entry, prefer_wheel=not needs_its_source)
+    if not needs_its_source:
+        return payload
+    if is_wheel(payload):
+        message = f"{entry.name} is a wheel, which cannot be patched or editable"
+        raise InputError(message, "Patch its `directory` instead.")
+    return as_tree(payload).patched(patches)
+
+
+def _part_of_project(relative: str, project: Tree) -> Tree | Path:
+    """A folder gets a tree of its own, so that editing the rest does not rebuild it."""
+    path = inside(project.root / relative, project.root)
+    if path.is_file():
+        return path
+    return Tree(path, relative, live=project.live)
+
+
+def _require_as_declared(entry: Component, package: Package, metadata: Metadata) -> None:
+    if metadata.name != entry.name:
+        message = f"the source of the component {entry.name} holds {metadata.name}"
+        raise InputError(message, "Correct `name` or `subdirectory`.")
+    if package.static and entry.version:
+        stated = package.static.version
+        if stated.partition("+")[0] != entry.version.partition("+")[0]:
+            message = f"{entry.name} is {stated}, not the declared {entry.version}"
+            raise InputError(message, "Correct `version`.")

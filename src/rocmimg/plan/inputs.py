@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rocmimg.image.base import LockedBase
 from rocmimg.image.inventory import Inventory
-from rocmimg.plan.lock import Lock, Resolution
-from rocmimg.plan.resolver import Resolver
+from rocmimg.plan.answers import Answers
+from rocmimg.plan.lock import Resolution, Reuse
 from rocmimg.plan.uv import Uv
 from rocmimg.recipe.model import Recipe
 from rocmimg.system.index_settings import HostSettings
@@ -25,31 +25,19 @@ class BaseFacts:
 
 
 @dataclass(frozen=True)
-class Reuse:
-    """How far an earlier answer binds the next one."""
-
-    #: Its commits, its hashes and its answers to unchanged questions are kept.
-    previous: Lock | None = None
-    #: Refuse rather than resolve anything afresh.
-    frozen: bool = False
-    #: Where a question has changed, still prefer the previous versions.
-    keep_versions: bool = True
-
-
-@dataclass(frozen=True)
 class PlanInputs:
-    """The same inputs give the same plan, for as long as the index and the sources stay as they are."""
+    """All that `make_plan` is told.
+
+    The same inputs give the same plan, for as long as the index and the sources stay as they are.
+    """
 
     recipe: Recipe
     arch: str
     base: BaseFacts
     settings: HostSettings
-    reuse: Reuse = Reuse()
+    reuse: Reuse = field(default_factory=Reuse)
 
-    def new_resolver(self) -> Resolver:
-        """A resolver for the whole base, which has answered nothing yet."""
+    def new_answers(self) -> Answers:
+        """Start a run of the resolver, which so far knows only the previous lock's answers."""
         uv = Uv(self.settings, self.base.inventory)
-        reuse = self.reuse
-        return Resolver(
-            uv, self.recipe.exclude_newer, reuse.previous, reuse.frozen, reuse.keep_versions
-        )
+        return Answers(uv, self.recipe.exclude_newer, self.reuse)

@@ -1,17 +1,21 @@
-"""The lock: how an image differs from its base. It names no address of the default index, so any mirror serves it."""
+"""The lock: how an image differs from its base.
+
+It names no address of the default index, so any mirror can serve it.
+"""
 
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, StringConstraints
 
 from rocmimg.errors import InputError
 from rocmimg.image.base import LockedBase
 from rocmimg.project.findings import Finding
-from rocmimg.system.formats import refuse_newer
+from rocmimg.system.formats import refuse_newer, validating
 from rocmimg.system.textfiles import read_text
 
 FORMAT = 1
@@ -23,6 +27,8 @@ class _Record(BaseModel):
 
 
 class LockedPackage(_Record):
+    """One release to install, with the hashes of its files that suit the base."""
+
     name: str
     version: str
     kind: Literal["wheel", "sdist"] = "wheel"
@@ -33,8 +39,9 @@ class LockedPackage(_Record):
 
     @property
     def line(self) -> str:
-        source = f" @ {self.url}" if self.url else f"=={self.version}"
-        return self.name + source + "".join(f" --hash=sha256:{digest}" for digest in self.hashes)
+        """Its line in a requirements file."""
+        requirement = f"{self.name} @ {self.url}" if self.url else f"{self.name}=={self.version}"
+        return " ".join([requirement, *(f"--hash=sha256:{digest}" for digest in self.hashes)])
 
 
 class Resolution(_Record):
@@ -51,6 +58,8 @@ class Resolution(_Record):
 
 
 class Lock(_Record):
+    """Everything that a build of one target on one arch takes from outside the recipe."""
+
     format: int = FORMAT
     name: str
     arch: str
@@ -65,23 +74,36 @@ class Lock(_Record):
 
     @property
     def resolutions(self) -> list[Resolution]:
-        return [self.resolution, *self.builds.values(), *filter(None, [self.torch])]
+        """All the answers that it holds."""
+        answers = [self.resolution, *self.builds.values()]
+        if self.torch:
+            answers.append(self.torch)
+        return answers
 
     def dumps(self) -> str:
+        """Return the text of the lock file."""
         return json.dumps(self.model_dump(mode="json", exclude_none=True), indent=1) + "\n"
 
 
+@dataclass(frozen=True)
+class Reuse:
+    """How far an earlier answer binds the next one."""
+
+    #: Its commits, its hashes and its answers to unchanged questions are kept.
+    previous: Lock | None = None
+    #: Refuse rather than resolve anything afresh.
+    frozen: bool = False
+    #: Where a question has changed, still prefer the previous versions.
+    keep_versions: bool = True
+
+
 def read_lock(path: Path) -> Lock:
+    """Read a lock of this or an earlier release. Raises `InputError` if it is not one."""
     hint = "Restore it, or delete it and run `rocmimg lock`."
     try:
         data = json.loads(read_text(path, MAX_BYTES))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a lock: {error}", hint) from error
     refuse_newer(data.get("format") if isinstance(data, dict) else None, FORMAT, str(path))
-    try:
+    with validating(str(path), hint):
         return Lock.model_validate(data)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(
-            f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}", hint
-        ) from error

@@ -1,29 +1,31 @@
-"""The Plan: everything that a build will do, decided and explained before anything is built."""
+"""The result of planning."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rocmimg.image.inventory import Inventory
 from rocmimg.plan.components import PlannedComponent
 from rocmimg.plan.lock import Lock
+from rocmimg.plan.needs import ProjectNeeds
 from rocmimg.plan.packages import Package
-from rocmimg.plan.wants import Wants
-from rocmimg.project import findings
-from rocmimg.project.findings import Finding
+from rocmimg.project.findings import Action, Finding
 from rocmimg.recipe.model import Recipe
 from rocmimg.seal import constraints
 from rocmimg.sources.tree import Tree
 
 FORMAT = 1
 WORKSPACE = "/workspace"
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(arch|site-packages|workdir)\}")
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that a build will do, decided and explained before anything is built."""
+
     recipe: Recipe
     arch: str
     #: The base, before anything is taken out of it.
@@ -31,7 +33,7 @@ class Plan:
     lock: Lock
     #: The project's tree, or its wheel.
     source: Tree | Path
-    wants: Wants
+    needs: ProjectNeeds
     components: list[PlannedComponent]
     #: Dependencies that have to be built, or that come from an address.
     from_source: list[Package]
@@ -46,47 +48,43 @@ class Plan:
 
     @property
     def constraints(self) -> str:
+        """The text of a constraints file that holds installers to the protected packages."""
         return constraints.constraints_text(self.versions, self.protected)
 
     @property
     def project_root(self) -> str:
+        """Where the project's source is in the image."""
         return f"{WORKSPACE}/{self.recipe.name}"
 
     @property
     def workdir(self) -> str:
-        return str(
-            PurePosixPath(
-                self.project_root, self.recipe.source.subdirectory if self.recipe.source else ""
-            )
-        )
-
-    @property
-    def replaced_by_steps(self) -> list[str]:
-        return replaced_by_steps(self.recipe)
+        """The image's working directory: the Python project within that source."""
+        assert self.recipe.source
+        return str(PurePosixPath(self.project_root, self.recipe.source.subdirectory))
 
     @property
     def warnings(self) -> list[str]:
         """The findings that the user should read."""
-        return [
-            f"{finding.subject}: {finding.reason}" for finding in self.findings if finding.warning
-        ]
+        return [f"{row.subject}: {row.reason}" for row in self.findings if row.warning]
 
     def expand(self, text: str) -> str:
-        """Fill in a recipe's placeholders. Any other braces are text."""
+        """Fill in a recipe's placeholders. Any other braces, and a shell's ${...}, are text."""
         values = {
             "arch": self.arch,
             "site-packages": self.inventory.site_packages,
             "workdir": self.workdir,
         }
-        return re.sub(
-            r"(?<!\$)\{(arch|site-packages|workdir)\}", lambda match: values[match[1]], text
-        )
+        return _PLACEHOLDER.sub(lambda match: values[match[1]], text)
 
     def to_json(self) -> dict[str, Any]:
-        rows = {
-            action.replace("-", "_"): [asdict(row) for row in self.findings if row.action == action]
-            for action in findings.ACTIONS
-        }
+        """Return what `plan --json` prints."""
+        rows_by_action = {}
+        for action in Action:
+            rows = [row.to_json() for row in self.findings if row.action is action]
+            rows_by_action[action.replace("-", "_")] = rows
+        manifest_changes = []
+        for file, pruned in self.needs.pruned.items():
+            manifest_changes += [{"file": file, **change.to_json()} for change in pruned.changes]
         return {
             "format": FORMAT,
             "name": self.recipe.name,
@@ -94,24 +92,7 @@ class Plan:
             "base": self.lock.base.model_dump(),
             "python": self.inventory.markers["python_full_version"],
             "protected": {name: self.versions[name] for name in self.protected},
-            **rows,
-            "manifest_changes": [
-                {"file": file, "place": place, **asdict(change)}
-                for file, pruned in self.wants.pruned.items()
-                for place, change in pruned.changes
-            ],
-            "packages": {
-                package.name: package.version for package in self.lock.resolution.packages
-            },
+            **rows_by_action,
+            "manifest_changes": manifest_changes,
+            "packages": {entry.name: entry.version for entry in self.lock.resolution.packages},
         }
-
-
-def replaced_by_steps(recipe: Recipe) -> list[str]:
-    return sorted(
-        {
-            name
-            for steps in (recipe.shell, recipe.patches)
-            for step in steps
-            for name in step.replaces
-        }
-    )

@@ -5,33 +5,29 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from rocmimg.errors import InputError, RefusedError, nearest
-from rocmimg.image.inventory import Inventory
+from rocmimg.errors import InputError
+from rocmimg.plan import safeguards, summary
+from rocmimg.plan.backends import build_requirements
+from rocmimg.plan.collect import collect_needs
 from rocmimg.plan.components import (
-    PlannedComponent,
     patch_file,
     plan_component,
     require_declared_replacements,
     settle_flash_attn,
 )
+from rocmimg.plan.context import Context
 from rocmimg.plan.inputs import PlanInputs
-from rocmimg.plan.lock import Lock
+from rocmimg.plan.lock import Lock, Resolution
 from rocmimg.plan.model import Plan
-from rocmimg.plan.packages import Workshop, is_wheel, require_python
-from rocmimg.plan.resolve import Solver
-from rocmimg.plan.resolver import stale_lock
-from rocmimg.plan.stubs import with_aliases
-from rocmimg.plan.summary import base_findings, with_versions
-from rocmimg.plan.wants import Collector
-from rocmimg.policy import load_policy
-from rocmimg.probe.requirements import satisfies
+from rocmimg.plan.needs import ProjectNeeds
+from rocmimg.plan.packages import Package, as_tree, is_wheel, require_python
+from rocmimg.plan.refusals import stale_lock
+from rocmimg.plan.releases import fetch_source, open_release
+from rocmimg.plan.solver import Solver
 from rocmimg.progress import Progress
-from rocmimg.project import findings
-from rocmimg.project.findings import Finding
-from rocmimg.project.rules import Rules, by_name, shown
 from rocmimg.recipe.load import RECIPE_FILE
 from rocmimg.recipe.model import Recipe
-from rocmimg.sources.fetch import Fetcher, unpacked
+from rocmimg.sources.fetch import Fetcher
 from rocmimg.sources.tree import Tree
 from rocmimg.system.probe_runner import Environment
 
@@ -39,197 +35,147 @@ from rocmimg.system.probe_runner import Environment
 def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) -> Plan:
     """Decide everything that a build will do. `environment` runs build backends in the base.
 
-    No argument is changed: the resolver and the fetcher are made here, and what they found is in the plan.
+    No argument is changed. All that the resolver and the fetcher found is in the plan.
     """
-    recipe, arch = inputs.recipe, inputs.arch
-    base, whole_base, torch = inputs.base.locked, inputs.base.inventory, inputs.base.torch
+    base = inputs.base
     previous = inputs.reuse.previous
-    resolver = inputs.new_resolver()
-    fetcher = Fetcher(inputs.settings, progress, previous.sources if previous else {})
-    whole_base.require_rocm(base.image)
-    recipe, notes = settle_flash_attn(recipe, whole_base)
-    require_declared_replacements(recipe, whole_base)
-    _require_installed(recipe.keep, whole_base, notes)
-    gone = {
-        *recipe.remove,
-        *(name for component in recipe.components for name in component.replaces),
-    }
-    inventory = whole_base.without(gone)
-    inventory.require_code_for(arch, base.image)
+    base.inventory.require_rocm(base.locked.image)
+    recipe, findings = settle_flash_attn(inputs.recipe, base.inventory)
+    require_declared_replacements(recipe, base.inventory)
+    findings += safeguards.absent_kept_packages(recipe.keep, base.inventory)
+    context = _new_context(inputs, recipe, environment, progress)
+    context.inventory.require_code_for(inputs.arch, base.locked.image)
 
-    workshop = Workshop(resolver, fetcher, environment, _rules(recipe, inventory, []), arch)
-    source = _project_source(recipe, workshop)
-    components = [plan_component(component, workshop, source) for component in recipe.components]
-    workshop = replace(workshop, rules=_rules(recipe, inventory, components))
-    assert recipe.source
-    wants = Collector(workshop).collect(source, recipe.source.subdirectory)
-    # An image that we built can be a base: the project's older copy in it is not to be protected.
-    if outdated := set(wants.local).intersection(inventory.distributions):
-        gone |= _outdated_copies(outdated, inventory)
-        inventory = whole_base.without(gone)
-        workshop = replace(workshop, rules=_rules(recipe, inventory, components))
-    _require_harmless(recipe, workshop.rules)
-    resolver.uv = replace(resolver.uv, inventory=inventory)
-    resolution = Solver(workshop, wants, [component.metadata for component in components]).run()
+    source = _project_source(context)
+    components = [plan_component(context, entry, source) for entry in recipe.components]
+    component_versions = {entry.name: entry.metadata.version for entry in components}
+    context = replace(context, component_versions=component_versions)
+    needs = collect_needs(context, source)
+    context = _without_older_copies(context, needs)
+    safeguards.require_harmless_recipe(context.rules)
+    resolution = Solver(context, needs, [entry.metadata for entry in components]).run()
 
-    sdists = [
-        workshop.release(locked.name, locked.version, locked.hashes[0])
-        for locked in resolution.packages
-        if locked.kind == "sdist"
-    ]
-    for package, metadata in wants.direct.values():
-        require_python(package.name, metadata.requires_python, inventory.markers)
-    from_source = sdists + [package for package, _ in wants.direct.values()]
-    for package in (
-        *(component.package for component in components),
-        *from_source,
-        *wants.local.values(),
-    ):
+    from_source = _dependencies_from_source(context, needs, resolution)
+    for package in (*(entry.package for entry in components), *from_source, *needs.local.values()):
         if package.system:
-            workshop.build_requirements(package, package.name)
+            build_requirements(context, package, lock_as=package.name)
     lock = Lock(
         name=recipe.name,
-        arch=arch,
-        base=base,
-        sources=fetcher.pins,
-        torch=torch,
+        arch=inputs.arch,
+        base=base.locked,
+        sources=context.fetcher.pins,
+        torch=base.torch,
         resolution=resolution,
-        builds=workshop.builds,
+        builds=context.builds,
     )
     if inputs.reuse.frozen and previous:
         _require_same(previous, lock)
 
-    versions = inventory.versions | {
-        package.name: package.version for package in resolution.packages
-    }
-    versions |= {
-        package.name: str(package.version)
-        for package in (*from_source, *(entry.package for entry in components))
-    }
-    removed = sorted(gone.intersection(whole_base.distributions))
-    rows = [
-        *notes,
-        *with_versions(wants.findings, versions, inventory),
-        *(component.finding for component in components),
-    ]
-    rows += [
-        *base_findings(recipe, whole_base, removed, versions, rows),
-        *resolution.findings,
-        *(torch.findings if torch else ()),
-    ]
-    protected = sorted(
-        {*inventory.protected(recipe.keep), *(component.recipe.name for component in components)}
-    )
-    torch_is_new = torch is not None and torch != (previous.torch if previous else None)
+    versions = context.inventory.versions
+    versions |= {package.name: package.version for package in resolution.packages}
+    versions |= {package.name: str(package.version) for package in from_source}
+    versions |= component_versions
+    removed = sorted(base.inventory.distributions.keys() - context.inventory.distributions.keys())
+
+    findings += summary.with_versions(needs.findings, versions, context.inventory)
+    findings += [entry.finding for entry in components]
+    findings += list(summary.recipe_findings(recipe, findings))
+    findings += summary.base_findings(recipe, base.inventory, removed, versions)
+    findings += resolution.findings
+    if base.torch:
+        findings += base.torch.findings
+    torch_is_new = base.torch is not None and (previous is None or base.torch != previous.torch)
     return Plan(
         recipe=recipe,
-        arch=arch,
-        inventory=whole_base,
+        arch=inputs.arch,
+        inventory=base.inventory,
         lock=lock,
         source=source,
-        wants=wants,
+        needs=needs,
         components=components,
         from_source=from_source,
         removed=removed,
         versions=versions,
-        protected=protected,
-        findings=rows,
-        is_fresh=resolver.asked_index or torch_is_new,
+        protected=sorted({*context.inventory.protected(recipe.keep), *component_versions}),
+        findings=findings,
+        is_fresh=context.answers.asked_index or torch_is_new,
     )
 
 
 def project_tree(tree: Tree, recipe: Recipe) -> Tree:
-    # These describe the image, so they are not part of the source. A recipe may also hold an address's password.
-    ours = (
-        [f"/{RECIPE_FILE}", f"{recipe.name}-gfx*.lock", f"{recipe.name}-gfx*.constraints.txt"]
-        if tree.live
-        else []
+    """Return the project's files without those that are to stay out of the image."""
+    exclude = list(recipe.exclude)
+    if tree.live:
+        # These describe the image, so they are not part of the source. A recipe may also hold an
+        # address's password.
+        exclude += [
+            f"/{RECIPE_FILE}",
+            f"{recipe.name}-gfx*.lock",
+            f"{recipe.name}-gfx*.constraints.txt",
+        ]
+    return replace(tree, exclude=exclude)
+
+
+def _new_context(
+    inputs: PlanInputs, recipe: Recipe, environment: Environment, progress: Progress
+) -> Context:
+    previous = inputs.reuse.previous
+    answers = inputs.new_answers()
+    return Context(
+        recipe=recipe,
+        arch=inputs.arch,
+        inventory=inputs.base.inventory.without(recipe.uninstalled),
+        environment=environment,
+        progress=progress,
+        uv=answers.uv,
+        answers=answers,
+        fetcher=Fetcher(inputs.settings, progress, previous.sources if previous else {}),
     )
-    return replace(tree, exclude=[*recipe.exclude, *ours])
 
 
-def _rules(recipe: Recipe, inventory: Inventory, components: list[PlannedComponent]) -> Rules:
-    built = {component.metadata.name: component.metadata.version for component in components}
-    versions = with_aliases(
-        {name: inventory.versions[name] for name in inventory.protected(recipe.keep)} | built
-    )
-    return Rules(
-        recipe,
-        {
-            name: (version, "a component builds" if name in built else "the base provides")
-            for name, version in versions.items()
-        },
-    )
-
-
-def _project_source(recipe: Recipe, workshop: Workshop) -> Tree | Path:
+def _project_source(context: Context) -> Tree | Path:
+    """Fetch the project, and apply the patches that are meant for it."""
+    recipe = context.recipe
     assert recipe.source
-    payload = workshop.fetch(recipe.source, prefer_wheel=False)
+    payload = fetch_source(context, recipe.source, prefer_wheel=False)
     if is_wheel(payload):
         return payload
-    tree = project_tree(payload if isinstance(payload, Tree) else unpacked(payload), recipe)
-    return tree.patched(
-        [
-            patch_file(patch, tree)
-            for patch in recipe.patches
-            if not patch.component and not patch.directory
-        ]
-    )
+    tree = project_tree(as_tree(payload), recipe)
+    own_patches = [patch for patch in recipe.patches if not (patch.component or patch.directory)]
+    return tree.patched([patch_file(patch, tree) for patch in own_patches])
 
 
-def _outdated_copies(names: set[str], inventory: Inventory) -> set[str]:
-    for name in names:
-        if load_policy().base_only(name) or inventory.distributions[name].rocm:
-            raise RefusedError(
-                f"the project would replace the base's {name}",
-                f'If you mean that, set remove = ["{name}"].',
-            )
-    return names
+def _without_older_copies(context: Context, needs: ProjectNeeds) -> Context:
+    """Take the project's own packages out of the base, which may be an earlier image of it."""
+    copies = needs.local.keys() & context.inventory.distributions.keys()
+    if not copies:
+        return context
+    safeguards.require_replaceable(copies, context.inventory)
+    return replace(context, inventory=context.inventory.without(copies))
 
 
-def _require_installed(keep: list[str], inventory: Inventory, notes: list[Finding]) -> None:
-    for name in keep:
-        if name not in inventory.distributions:
-            reason = (
-                f"`keep` names it, but the base has none.{nearest(name, inventory.distributions)}"
-            )
-            notes.append(Finding(findings.KEPT, name, name, reason, warning=True))
-
-
-def _require_harmless(recipe: Recipe, rules: Rules) -> None:
-    for key, lines in (
-        ("add", recipe.add),
-        ("no-deps", recipe.no_deps),
-        ("override", recipe.override),
-    ):
-        for name, requirement in by_name(lines).items():
-            if rules.provided and name in rules.provided:
-                version, supplier = rules.provided[name]
-                if requirement.url or not satisfies(version, requirement, protected=True):
-                    hint = f'Choose another base, or build it as a component with replaces = ["{name}"].'
-                    raise RefusedError(
-                        f"`{key}` asks for {shown(requirement)}, but {supplier} {version}, which is protected",
-                        hint,
-                    )
-            elif (
-                key != "override"
-                and name in load_policy().cuda_only
-                and name not in recipe.allow_cuda
-            ):
-                raise RefusedError(
-                    f"`{key}` asks for {name}: {load_policy().cuda_only[name]}",
-                    "Remove it, or list it in `allow-cuda`.",
-                )
+def _dependencies_from_source(
+    context: Context, needs: ProjectNeeds, resolution: Resolution
+) -> list[Package]:
+    """Return the sdists from the index, and then the dependencies that have an address."""
+    packages = []
+    for locked in resolution.packages:
+        if locked.kind == "sdist":
+            packages.append(open_release(context, locked.name, locked.version, locked.hashes[0]))
+    for name, entry in needs.direct.items():
+        require_python(name, entry.metadata.requires_python, context.markers)
+        packages.append(entry.package)
+    return packages
 
 
 def _require_same(old: Lock, new: Lock) -> None:
+    """Refuse if --locked would use anything that the lock does not name."""
     if (old.name, old.arch) != (new.name, new.arch):
-        raise InputError(
-            f"the lock is for {old.name} on {old.arch}", "Name the right one with --lock."
-        )
+        message = f"the lock is for {old.name} on {old.arch}"
+        raise InputError(message, "Name the right one with --lock.")
     if (old.base.digest, old.base.id) != (new.base.digest, new.base.id):
-        raise stale_lock(
-            f"it was made for another base ({old.base.image}, {old.base.digest or old.base.id})"
-        )
-    if unpinned := [name for name, pin in new.sources.items() if old.sources.get(name) != pin]:
-        raise stale_lock(f"it does not pin {unpinned[0]}")
+        identity = old.base.digest or old.base.id
+        raise stale_lock(f"it was made for another base ({old.base.image}, {identity})")
+    for name, pin in new.sources.items():
+        if old.sources.get(name) != pin:
+            raise stale_lock(f"it does not pin {name}")

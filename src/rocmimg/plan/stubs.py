@@ -6,111 +6,114 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, is_normalized_name
 from packaging.version import Version
 
 from rocmimg.image.inventory import Installed, Inventory
 from rocmimg.policy import load_policy
-from rocmimg.probe.requirements import applies, as_release, parse_all
-from rocmimg.project.manifest import Metadata
-from rocmimg.project.rules import changed, name_of
-from rocmimg.seal.constraints import is_valid, triton_slot
+from rocmimg.probe.requirements import as_release, with_triton_aliases
+from rocmimg.project.metadata import Metadata
+from rocmimg.project.need import Need, needs_in
+from rocmimg.seal.constraints import is_valid_version
 
 LABEL = "+base"
 
 
 def stub_version(version: str, *, fixed: bool) -> str:
-    """With a local label, or the index's wheel of the same version would win."""
+    """Return the version for a stub.
+
+    It always has a local label, or the index's wheel of the same version would win.
+    """
     version = as_release(version) if fixed else str(Version(version))
     return version if "+" in version else version + LABEL
 
 
 def with_aliases(versions: Mapping[str, str]) -> dict[str, str]:
-    """Whichever of Triton's names is asked for, the installed one answers."""
-    slot = triton_slot(versions)
-    return {
-        **(dict.fromkeys(load_policy().triton_names, versions[slot]) if slot else {}),
-        **versions,
-    }
+    """Add Triton's other names, so that the installed one answers whichever is asked for."""
+    return with_triton_aliases(versions, load_policy().triton_names)
 
 
-def bare_stubs(fixed: Mapping[str, str]) -> list[Metadata]:
+def bare_stubs(fixed_versions: Mapping[str, str]) -> list[Metadata]:
+    """Return stubs that have no requirements."""
     return [
         Metadata(name, stub_version(version, fixed=True), [])
-        for name, version in fixed.items()
-        if is_valid(version)
+        for name, version in fixed_versions.items()
+        if is_valid_version(version)
     ]
 
 
 def make_stubs(
     inventory: Inventory,
-    fixed: Mapping[str, str],
+    fixed_versions: Mapping[str, str],
     supplied: Sequence[Metadata],
-    own_pins: Mapping[str, SpecifierSet],
+    own_ranges: Mapping[str, SpecifierSet],
 ) -> list[Metadata]:
-    """The whole base is stubbed: a preference alone loses when the index's metadata differs from the base's.
+    """Return a stub for every package of the base, and for those that the recipe supplies.
 
-    `fixed` has the versions that cannot move. `supplied` has the recipe's own packages, and `own_pins` the project's
-    and the recipe's ranges.
+    The whole base is stubbed, because a mere preference loses when the index's metadata differs
+    from the base's. `own_ranges` has the versions that the project and the recipe ask for.
     """
-    stubs = {stub.name: stub for stub in bare_stubs(fixed)}
+    stubs = {stub.name: stub for stub in bare_stubs(fixed_versions)}
     for dist in inventory.distributions.values():
-        if is_valid(dist.version) and is_normalized_name(dist.name):
-            lines = list(_base_requirements(dist, inventory, fixed, own_pins))
-            version = stub_version(dist.version, fixed=dist.name in fixed)
-            stubs[dist.name] = Metadata(dist.name, version, lines, extras=extras_in(dist.requires))
+        if is_valid_version(dist.version) and is_normalized_name(dist.name):
+            needs = _base_needs(dist, inventory, fixed_versions, own_ranges)
+            stubs[dist.name] = Metadata(
+                name=dist.name,
+                version=stub_version(dist.version, fixed=dist.name in fixed_versions),
+                requires=[str(need) for need in needs],
+                extras=extras_in(dist.requires),
+            )
     for package in supplied:
-        # What these ask of the base is reported afterwards; the base would not move for them anyway.
-        requires = [
-            changed(need, "" if name_of(need) in fixed else str(need.specifier))
-            for need in parse_all(package.requires)
-        ]
-        version = stub_version(package.version, fixed=True)
-        stubs[package.name] = replace(
-            package,
-            version=version,
-            requires=list(map(str, requires)),
-            extras=extras_in(package.requires),
-        )
+        stubs[package.name] = _supplied_stub(package, fixed_versions)
     return [stubs[name] for name in sorted(stubs)]
 
 
 def extras_in(lines: Sequence[str]) -> list[str]:
-    return sorted(
-        {
-            canonicalize_name(extra)
-            for extra in re.findall(r"""extra\s*==\s*["'](.+?)["']""", " ".join(lines))
-        }
-    )
+    """Return the extras that the markers of these requirements mention."""
+    written = re.findall(r"""extra\s*==\s*["'](.+?)["']""", " ".join(lines))
+    return sorted({canonicalize_name(extra) for extra in written})
 
 
-def _base_requirements(
+def _supplied_stub(package: Metadata, fixed_versions: Mapping[str, str]) -> Metadata:
+    requires = []
+    for need in package.needs:
+        # What it asks of a fixed package is reported afterwards, as that would not move anyway.
+        specifier = "" if need.name in fixed_versions else need.specifier
+        requires.append(str(need.from_index(specifier)))
+    version = stub_version(package.version, fixed=True)
+    return replace(package, version=version, requires=requires, extras=extras_in(package.requires))
+
+
+def _base_needs(
     dist: Installed,
     inventory: Inventory,
-    fixed: Mapping[str, str],
-    own_pins: Mapping[str, SpecifierSet],
-) -> Iterator[str]:
-    protected = dist.name in fixed
-    broken = {item.needs for item in inventory.breaks if item.package == dist.name}
-    for parsed in parse_all(dist.requires):
-        name, requirement = name_of(parsed), changed(parsed, "") if parsed.url else parsed
-        if name in broken:
+    fixed_versions: Mapping[str, str],
+    own_ranges: Mapping[str, SpecifierSet],
+) -> Iterator[Need]:
+    """Yield the requirements of a base package that the resolver is to honour."""
+    is_protected = dist.name in fixed_versions
+    already_broken = {item.needs for item in inventory.breaks if item.package == dist.name}
+    for need in needs_in(dist.requires):
+        if need.name in already_broken:
             continue
-        if name in fixed:
-            if protected or applies(requirement, inventory.markers):
-                requirement = changed(requirement, "")
-        elif protected and _gives_way(requirement, own_pins, inventory):
+        if need.url:  # it is installed, so where it came from no longer matters
+            need = need.from_index()
+        if need.name in fixed_versions:
+            if is_protected or need.applies(inventory.markers):
+                need = need.from_index()
+        elif is_protected and _gives_way(need, own_ranges, inventory):
             continue
-        yield str(requirement)
+        yield need
 
 
-def _gives_way(
-    requirement: Requirement, own_pins: Mapping[str, SpecifierSet], inventory: Inventory
-) -> bool:
-    """Whether a protected package's requirement is left out. A uv override would blind the resolver to all others."""
-    name, policy = name_of(requirement), load_policy()
-    if name not in inventory.distributions and (policy.base_only(name) or name in policy.cuda_only):
+def _gives_way(need: Need, own_ranges: Mapping[str, SpecifierSet], inventory: Inventory) -> bool:
+    """Say whether a protected package's requirement is left out of its stub.
+
+    A uv override would do the same, but it would hide every other package's requirement too.
+    """
+    policy = load_policy()
+    is_unwanted = policy.base_only(need.name) or need.name in policy.cuda_only
+    if is_unwanted and need.name not in inventory.distributions:
         return True
-    return name in own_pins and (own_pins[name] & requirement.specifier).is_unsatisfiable()
+    return need.name in own_ranges and (own_ranges[need.name] & need.specifier).is_unsatisfiable()

@@ -3,53 +3,50 @@
 from __future__ import annotations
 
 from rocmimg.errors import RefusedError
+from rocmimg.plan.inputs import PlanInputs
 from rocmimg.plan.lock import Resolution
-from rocmimg.plan.resolver import Resolver, additions, refuse_unwanted
+from rocmimg.plan.problem import Problem
+from rocmimg.plan.refusals import refuse_unwanted
 from rocmimg.plan.stubs import make_stubs
-from rocmimg.plan.uv import NoSolutionError, Problem
+from rocmimg.plan.uv_output import NoSolutionError
 from rocmimg.policy import load_policy
-from rocmimg.project import findings
-from rocmimg.project.findings import Finding
-from rocmimg.recipe.model import Recipe
+from rocmimg.project.findings import Action, Finding
 from rocmimg.secrets import without_credentials
 
 
-def plan_torch(recipe: Recipe, resolver: Resolver) -> Resolution:
-    """What turns a base without torch into one with it."""
-    assert recipe.torch
-    stubs = make_stubs(resolver.uv.inventory, {}, [], {})
-    preferences = {stub.name: stub.version for stub in stubs}
+def plan_torch(inputs: PlanInputs) -> Resolution:
+    """Resolve the recipe's [torch] table, which turns a base without torch into one with it."""
+    torch = inputs.recipe.torch
+    assert torch
+    cuda_only = load_policy().cuda_only
+    answers = inputs.new_answers()
+    stubs = make_stubs(inputs.base.inventory, {}, [], {})
     problem = Problem(
-        recipe.torch.packages,
-        preferences=preferences,
+        torch.packages,
+        preferences={stub.name: stub.version for stub in stubs},
         stubs=stubs,
-        leaves=list(load_policy().cuda_only),
-        exclude_newer=resolver.cutoff,
-        index=recipe.torch.index,
+        leaves=list(cuda_only),
+        exclude_newer=inputs.recipe.exclude_newer,
+        index=torch.index,
         wheels_only=True,
     )
-    index = without_credentials(recipe.torch.index)
+    index = without_credentials(torch.index)
 
     def solve() -> Resolution:
         try:
-            pins = resolver.uv.solve(problem)
+            pins = answers.uv.solve(problem)
         except NoSolutionError as error:
-            raise RefusedError(
-                f"{index} cannot supply [torch]:\n{error}", "Correct `packages` or `index`."
-            ) from error
-        packages = resolver.locked(pins, problem)
-        elsewhere = [
-            package.name
-            for package in packages
-            if not package.index or package.name in load_policy().cuda_only
+            message = f"{index} cannot supply [torch]:\n{error}"
+            raise RefusedError(message, "Correct `packages` or `index`.") from error
+        packages = answers.locked_packages(pins, problem)
+        # The named index may supply protected names, but no CUDA-only ones.
+        suspects = [entry.name for entry in packages if not entry.index or entry.name in cuda_only]
+        refuse_unwanted(suspects, lambda name: f"{index} -> {name}", ())
+        reason = "for [torch], then part of the base"
+        findings = [
+            Finding(Action.ADDED, name, f"{name} {pin.version}", reason)
+            for name, pin in problem.additions(pins).items()
         ]
-        refuse_unwanted(elsewhere, lambda name: f"{index} -> {name}", ())
-        rows = [
-            Finding(
-                findings.ADDED, name, f"{name} {pin.version}", "for [torch], then part of the base"
-            )
-            for name, pin in additions(pins, problem).items()
-        ]
-        return Resolution(inputs="", packages=packages, findings=rows)
+        return Resolution(inputs="", packages=packages, findings=findings)
 
-    return resolver.remembered("[torch]", problem, solve)
+    return answers.reuse_or_solve("[torch]", problem, solve)

@@ -1,18 +1,20 @@
 """Finds unmet requirements: `pip check`, but knowing that Triton's names are one package.
 
-The host calls this too. In an image it borrows the `packaging` library that is there, or pip's copy.
+The host calls this too. In an image it borrows the `packaging` that is there, or pip's copy.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from .dists import canonical
 
 if TYPE_CHECKING:
+    from packaging.markers import Marker
     from packaging.requirements import Requirement
+    from packaging.specifiers import SpecifierSet
     from packaging.version import Version
 else:
     try:
@@ -22,21 +24,34 @@ else:
         from pip._vendor.packaging.requirements import Requirement
         from pip._vendor.packaging.version import Version
 
-__all__ = ["Break", "Version", "applies", "as_release", "find_breaks", "parse_all", "satisfies"]
+__all__ = [
+    "Break",
+    "Version",
+    "applies",
+    "as_release",
+    "find_breaks",
+    "parse_all",
+    "satisfies",
+    "with_triton_aliases",
+]
 
 
 class Break(NamedTuple):
+    """A requirement that is not met."""
+
     package: str
+    #: The name that it requires.
     needs: str
     requirement: str
+    #: The version that is installed, if any.
     found: str | None
 
     def __str__(self) -> str:
         return f"{self.package} needs {self.requirement} but finds {self.found or 'none'}"
 
 
-def parse_all(lines: Sequence[str]) -> Iterator[Requirement]:
-    """The results are shared, so copy one before changing it."""
+def parse_all(lines: Iterable[str]) -> Iterator[Requirement]:
+    """Parse Requires-Dist lines. The results are cached and shared, so never change one."""
     return filter(None, map(_parse, lines))
 
 
@@ -49,27 +64,45 @@ def _parse(line: str) -> Requirement | None:
 
 
 def applies(
-    requirement: Requirement, markers: Mapping[str, str], extras: Collection[str] = ()
+    marker: Marker | None, markers: Mapping[str, str], extras: Collection[str] = ()
 ) -> bool:
-    marker = requirement.marker
-    return marker is None or any(
-        marker.evaluate({**markers, "extra": extra}) for extra in ("", *extras)
-    )
+    """Say whether a requirement's marker holds here, with any of these extras or with none."""
+    if marker is None:
+        return True
+    return any(marker.evaluate({**markers, "extra": extra}) for extra in ("", *extras))
 
 
 def as_release(version: str) -> str:
-    """ROCm builds such as 2.9.0a0+git7bcbafe are the release that they precede, as far as users' pins go."""
+    """Return the release that a pre-release or a development version precedes.
+
+    ROCm builds have versions such as 2.9.0a0+git7bcbafe, and users pin them as 2.9.0.
+    """
     parsed = Version(version)
-    post = f".post{parsed.post}" if parsed.post is not None else ""
-    return parsed.base_version + post + (f"+{parsed.local}" if parsed.local else "")
+    release = parsed.base_version
+    if parsed.post is not None:
+        release += f".post{parsed.post}"
+    if parsed.local:
+        release += f"+{parsed.local}"
+    return release
 
 
-def satisfies(version: str, requirement: Requirement, *, protected: bool = False) -> bool:
+def satisfies(version: str, specifier: SpecifierSet, *, protected: bool = False) -> bool:
+    """Say whether a version is in a range. A protected package also counts as its release."""
     try:
-        readings = [Version(version), *([Version(as_release(version))] if protected else [])]
-    except ValueError:
-        return not requirement.specifier
-    return any(requirement.specifier.contains(reading, prereleases=True) for reading in readings)
+        readings = [Version(version)]
+    except ValueError:  # Debian's packages may have these
+        return not specifier
+    if protected:
+        readings.append(Version(as_release(version)))
+    return any(specifier.contains(reading, prereleases=True) for reading in readings)
+
+
+def with_triton_aliases(versions: Mapping[str, str], triton_names: Sequence[str]) -> dict[str, str]:
+    """Give each of Triton's names the version of whichever is installed."""
+    for name in triton_names:
+        if name in versions:
+            return {**dict.fromkeys(triton_names, versions[name]), **versions}
+    return dict(versions)
 
 
 def find_breaks(
@@ -79,17 +112,21 @@ def find_breaks(
     triton_names: Sequence[str],
     extras: Mapping[str, Collection[str]] | None = None,
 ) -> list[Break]:
-    """`packages` maps each name to its version and requirement lines."""
+    """Return the unmet requirements.
+
+    `packages` maps each name to its version and requirement lines. `extras` has, for some of
+    them, the extras whose requirements count too.
+    """
     versions = {name: version for name, (version, _) in packages.items()}
-    if triton := next((versions[name] for name in triton_names if name in versions), None):
-        versions = dict.fromkeys(triton_names, triton) | versions
+    versions = with_triton_aliases(versions, triton_names)
     breaks = []
     for name, (_, lines) in sorted(packages.items()):
         for requirement in parse_all(lines):
+            if not applies(requirement.marker, markers, (extras or {}).get(name, ())):
+                continue
             needs = canonical(requirement.name)
             found = versions.get(needs)
-            if applies(requirement, markers, (extras or {}).get(name, ())) and not (
-                found and satisfies(found, requirement, protected=needs in protected)
-            ):
-                breaks.append(Break(name, needs, f"{needs}{requirement.specifier}", found))
+            specifier = requirement.specifier
+            if not found or not satisfies(found, specifier, protected=needs in protected):
+                breaks.append(Break(name, needs, f"{needs}{specifier}", found))
     return breaks

@@ -2,250 +2,179 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from email.parser import HeaderParser
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from packaging.requirements import Requirement
+from packaging.dependency_groups import DependencyGroupResolver
+from packaging.errors import ExceptionGroup
 from packaging.utils import InvalidName, canonicalize_name
 
 from rocmimg.errors import InputError, nearest
-from rocmimg.probe.requirements import parse_all
-from rocmimg.project.requirements_file import parse_requirement
-from rocmimg.system.textfiles import inside, read_text, read_toml
-
-Place = tuple[str, ...]
+from rocmimg.project.metadata import Metadata
+from rocmimg.project.need import Need
+from rocmimg.project.tables import Place, Pyproject, Table
+from rocmimg.system.textfiles import inside, plain_spaces, read_text, read_toml
 
 _LEGACY_BACKEND = "setuptools.build_meta:__legacy__"
-UV_LISTS = (
-    "override-dependencies",
-    "constraint-dependencies",
-    "build-constraint-dependencies",
-    "dev-dependencies",
-)
+#: Backends ask for these only when they are called, and by then nothing may be resolved.
+_ASKED_FOR_LATE = {"hatchling.build": "editables", _LEGACY_BACKEND: "setuptools"}
+_SETUPTOOLS_DYNAMIC = ("tool", "setuptools", "dynamic")
 
 
 @dataclass(frozen=True)
-class Metadata:
-    name: str
-    version: str
-    requires: list[str]
-    requires_python: str | None = None
-    extras: list[str] = field(default_factory=list)
+class BuildSystem:
+    """The backend that builds a project."""
 
-    @classmethod
-    def parse(cls, text: str) -> Metadata:
-        fields = HeaderParser().parsestr(text)
-        if not fields["Name"] or not fields["Version"]:
-            raise InputError(
-                "a package's metadata has no name or version",
-                "Check that it is a complete package.",
-            )
-        requires = [
-            str(requirement) for requirement in parse_all(fields.get_all("Requires-Dist", []))
-        ]
-        extras: list[str] = [
-            canonicalize_name(extra) for extra in fields.get_all("Provides-Extra", [])
-        ]
-        return cls(
-            canonicalize_name(fields["Name"]),
-            fields["Version"],
-            requires,
-            fields["Requires-Python"],
-            extras,
-        )
-
-
-def lookup(table: Mapping[str, Any], place: Place, kind: type, path: Path) -> Any:
-    """The value at `place`, or an empty one. Any other type there is the user's mistake."""
-    value: Any = table
-    for depth, key in enumerate(place, 1):
-        expected = kind if depth == len(place) else dict
-        value = value.get(key, expected())
-        if not isinstance(value, expected):
-            names: dict[type, str] = {dict: "a table", list: "a list", str: "a string"}
-            raise InputError(
-                f"{path}: {'.'.join(place[:depth])} must be {names[expected]}", "Correct it."
-            )
-    return value
-
-
-def requirement_lists(table: Mapping[str, Any], path: Path) -> Iterator[tuple[Place, list[Any]]]:
-    """Every list of requirements in a pyproject.toml. Only dependency groups may hold anything but strings."""
-    places: list[Place] = [("project", "dependencies"), ("build-system", "requires")]
-    for parent in (("project", "optional-dependencies"), ("dependency-groups",)):
-        places += [(*parent, key) for key in lookup(table, parent, dict, path)]
-    for place in (*places, *(("tool", "uv", key) for key in UV_LISTS)):
-        entries = lookup(table, place, list, path)
-        for entry in entries:
-            is_include = (
-                place[0] == "dependency-groups"
-                and isinstance(entry, dict)
-                and "include-group" in entry
-            )
-            if not isinstance(entry, str) and not is_include:
-                raise InputError(
-                    f"{path}: {'.'.join(place)} holds {entry!r}", "Each entry must be a string."
-                )
-        yield place, entries
+    backend: str
+    #: Folders of the project from which the backend is imported.
+    backend_path: list[str]
 
 
 class Manifest:
-    """A project folder's pyproject.toml, which may be absent."""
+    """A project's folder and its pyproject.toml, which may be absent.
+
+    `root` is the top of the whole source tree. Nothing outside it is read.
+    """
 
     def __init__(self, folder: Path, root: Path) -> None:
-        self.folder, self.root, self.path = inside(folder, root), root, folder / "pyproject.toml"
+        self.folder = inside(folder, root)
+        self.root = root
+        self.path = folder / "pyproject.toml"
         if not self.folder.is_dir():
-            raise InputError(
-                f"there is no folder {folder}", "Correct `subdirectory`, or the path that names it."
-            )
-        self.table = read_toml(inside(self.path, root)) if self.path.exists() else {}
-        self.lists = dict(requirement_lists(self.table, self.path))
-        self._dynamic = self.get(list, "project", "dynamic")
+            hint = "Correct `subdirectory`, or the path that names it."
+            raise InputError(f"there is no folder {folder}", hint)
+        contents = read_toml(inside(self.path, root)) if self.path.exists() else {}
+        self.pyproject = Pyproject(contents, self.path)
+        self._lists = self.pyproject.requirement_lists()
+        self._dynamic = self.pyproject.entries("project", "dynamic")
 
-    def get(self, kind: type, *place: str) -> Any:
-        return lookup(self.table, place, kind, self.path)
-
-    def requirements(self, *place: str) -> list[Requirement]:
-        entries = self.lists.get(place, [])
-        return [
-            parse_requirement(entry, f"{self.path}: {'.'.join(place)}")
-            for entry in entries
-            if isinstance(entry, str)
-        ]
+    def needs(self, *place: str) -> list[Need]:
+        """Return the requirements in the list at this place."""
+        where = self.pyproject.where(place)
+        entries = self._lists.get(place, [])
+        return [Need.parse(entry, where) for entry in entries if isinstance(entry, str)]
 
     @property
     def name(self) -> str | None:
-        name = self.get(str, "project", "name")
-        if not name and not self.get(dict, "project").keys() & {
+        """The normalised name, if it can be had without the build backend."""
+        name = self.pyproject.text("project", "name")
+        must_have_one = self.pyproject.table("project").keys() & {
             "dependencies",
             "version",
             "dynamic",
-        }:
+        }
+        if not name and not must_have_one:
             return self.released.name if self.released else None
         try:
             return canonicalize_name(name, validate=True)
         except InvalidName as error:
-            hint = "Give [project] a name of letters, digits, dots and dashes."
             raise InputError(
-                f"{self.path}: project.name {name!r} is not a package's name", hint
+                f"{self.path}: project.name {name!r} is not a package's name",
+                "Give [project] a name of letters, digits, dots and dashes.",
             ) from error
+
+    @property
+    def version(self) -> str | None:
+        """The version, if it can be had without the build backend."""
+        if version := self.pyproject.text("project", "version"):
+            return version
+        return self.released.version if self.released else None
+
+    @property
+    def requires_python(self) -> str:
+        """The range of Python versions that it states. Empty if there is none."""
+        return self.pyproject.text("project", "requires-python")
 
     @property
     def released(self) -> Metadata | None:
         """An sdist's own record of its name and version."""
         file = self.folder / "PKG-INFO"
-        return (
-            Metadata.parse(inside(file, self.root).read_text("utf-8", "replace"))
-            if file.is_file()
-            else None
-        )
-
-    @property
-    def version(self) -> str | None:
-        return (
-            self.get(str, "project", "version") or (self.released and self.released.version) or None
-        )
+        if not file.is_file():
+            return None
+        return Metadata.parse(inside(file, self.root).read_text("utf-8", "replace"))
 
     @property
     def installable(self) -> bool:
-        if self.get(dict, "tool", "uv").get("package") is False:
+        """Whether the folder is a package, rather than scripts with a list of requirements."""
+        if self.pyproject.table("tool", "uv").get("package") is False:
             return False
+        if "project" in self.pyproject.contents or (self.folder / "setup.py").is_file():
+            return True
         setup_cfg = self.folder / "setup.cfg"
-        declared = setup_cfg.is_file() and "[metadata]" in read_text(inside(setup_cfg, self.root))
-        backend = self.get(str, "build-system", "build-backend") or _LEGACY_BACKEND
-        has_setup_py = (self.folder / "setup.py").is_file()
-        return (
-            "project" in self.table
-            or has_setup_py
-            or declared
-            or not backend.startswith("setuptools")
-        )
+        if setup_cfg.is_file() and "[metadata]" in read_text(inside(setup_cfg, self.root)):
+            return True
+        return not self.build_system.backend.startswith("setuptools")
 
     @property
     def is_static(self) -> bool:
         """Whether the dependencies can be had without the build backend."""
-        in_files = self.get(dict, "tool", "setuptools", "dynamic")
-        dynamic = [key for key in ("dependencies", "optional-dependencies") if key in self._dynamic]
-        return "project" in self.table and all(key in in_files for key in dynamic)
+        in_files = self.pyproject.table(*_SETUPTOOLS_DYNAMIC)
+        for key in ("dependencies", "optional-dependencies"):
+            if key in self._dynamic and key not in in_files:
+                return False
+        return "project" in self.pyproject.contents
 
     @property
     def extras(self) -> dict[str, Place]:
-        parents = [
-            ("project", "optional-dependencies"),
-            ("tool", "setuptools", "dynamic", "optional-dependencies"),
-        ]
-        return {
-            canonicalize_name(key): (*parent, key)
-            for parent in parents
-            for key in self.get(dict, *parent)
-        }
+        """Where each extra is declared, by its normalised name."""
+        places: dict[str, Place] = {}
+        for owner in (("project",), _SETUPTOOLS_DYNAMIC):
+            parent = (*owner, "optional-dependencies")
+            for key in self.pyproject.table(*parent):
+                places[canonicalize_name(key)] = (*parent, key)
+        return places
+
+    def needs_for(self, extra: str | None) -> list[Need]:
+        """Return the requirements that are listed for an extra or, with None, for the project."""
+        if extra:
+            return self.needs(*self.extras[extra])
+        return self.needs("project", "dependencies")
 
     def files_for(self, extra: str | None) -> list[Path]:
-        """Requirements files that setuptools is told to read."""
-        place = self.extras[extra] if extra else ("tool", "setuptools", "dynamic", "dependencies")
-        files = self.get(dict, *place).get("file", []) if place[0] == "tool" else []
-        return [self.folder / name for name in ([files] if isinstance(files, str) else files)]
+        """Return the requirements files that setuptools reads for an extra, or for the project."""
+        place = self.extras[extra] if extra else (*_SETUPTOOLS_DYNAMIC, "dependencies")
+        if place[0] != "tool":
+            return []
+        names = self.pyproject.table(*place).get("file", [])
+        if isinstance(names, str):
+            names = [names]
+        return [self.folder / name for name in names]
 
-    def group(self, name: str, parents: tuple[str, ...] = ()) -> Iterator[Requirement]:
-        groups: dict[str, str] = {
-            canonicalize_name(key): key for key in self.get(dict, "dependency-groups")
-        }
-        if name not in groups:
-            hint = f"It has: {', '.join(groups) or 'none'}."
-            raise InputError(
-                f"{self.path} has no dependency group {name!r}.{nearest(name, groups)}", hint
-            )
-        if name in parents:
-            raise InputError(
-                f"{self.path}: dependency groups include each other: {' -> '.join((*parents, name))}",
-                "Remove one.",
-            )
-        yield from self.requirements("dependency-groups", groups[name])
-        for entry in self.lists["dependency-groups", groups[name]]:
-            if isinstance(entry, dict):
-                yield from self.group(
-                    canonicalize_name(str(entry["include-group"])), (*parents, name)
-                )
-
-    @property
-    def build_requires(self) -> list[Requirement]:
-        if "requires" not in self.get(dict, "build-system"):
-            return [Requirement("setuptools>=64"), Requirement("wheel")]
-        requires = self.requirements("build-system", "requires")
-        backend = self.build_system["backend"]
-        # Backends ask for these only when they are called, and by then nothing may be resolved.
-        late = {"hatchling.build": "editables", _LEGACY_BACKEND: "setuptools"}.get(backend)
-        return requires + ([Requirement(late)] if late else [])
+    def group(self, name: str) -> list[Need]:
+        """Return the requirements of a dependency group, and of those that it includes."""
+        groups = {}
+        for key, entries in self.pyproject.table("dependency-groups").items():
+            groups[key] = [plain_spaces(e) if isinstance(e, str) else e for e in entries]
+        known = [canonicalize_name(key) for key in groups]
+        if name not in known:
+            message = f"{self.path} has no dependency group {name!r}.{nearest(name, known)}"
+            raise InputError(message, f"It has: {', '.join(known) or 'none'}.")
+        try:
+            return [Need.of(entry) for entry in DependencyGroupResolver(groups).resolve(name)]
+        except ExceptionGroup as errors:
+            problem = str(errors.exceptions[0]).splitlines()[0]
+            hint = "Correct [dependency-groups]."
+            raise InputError(f"{self.path}: {problem}", hint) from errors
 
     @property
-    def build_system(self) -> dict[str, Any]:
-        backend = self.get(str, "build-system", "build-backend") or _LEGACY_BACKEND
-        return {"backend": backend, "backend_path": self.get(list, "build-system", "backend-path")}
+    def build_requires(self) -> list[Need]:
+        """What must be installed to build it as a wheel or an editable."""
+        if "requires" not in self.pyproject.table("build-system"):
+            return [Need.parse("setuptools>=64"), Need("wheel")]
+        needs = self.needs("build-system", "requires")
+        if late := _ASKED_FOR_LATE.get(self.build_system.backend):
+            needs.append(Need(late))
+        return needs
 
-    def uv_sources(self, name: str) -> list[dict[str, Any]]:
-        sources = self.get(dict, "tool", "uv", "sources")
-        found: Any = next(
-            (value for key, value in sources.items() if canonicalize_name(key) == name), []
-        )
-        return source_entries(found, name, self.path)
+    @property
+    def build_system(self) -> BuildSystem:
+        """Its backend, which by default is the one that runs a setup.py."""
+        backend = self.pyproject.text("build-system", "build-backend") or _LEGACY_BACKEND
+        return BuildSystem(backend, self.pyproject.entries("build-system", "backend-path"))
 
-
-def require_extras(name: str, extras: Iterable[str], known: Collection[str]) -> None:
-    for extra in extras:
-        if extra not in known:
-            raise InputError(
-                f"{name} has no extra {extra!r}.{nearest(extra, known)}",
-                f"It has: {', '.join(known) or 'none'}.",
-            )
-
-
-def source_entries(value: Any, name: str, path: Path) -> list[dict[str, Any]]:
-    entries = value if isinstance(value, list) else [value]
-    if not all(isinstance(entry, dict) for entry in entries):
-        raise InputError(
-            f"{path}: tool.uv.sources.{name} must be a table or a list of tables", "Correct it."
-        )
-    return entries
+    def uv_sources(self, name: str) -> list[Table]:
+        """Return the entries of [tool.uv.sources] for a normalised name."""
+        for written, entries in self.pyproject.uv_sources().items():
+            if canonicalize_name(written) == name:
+                return entries
+        return []

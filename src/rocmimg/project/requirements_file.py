@@ -1,7 +1,8 @@
-"""pip's requirements format: requirements, -r, -c, -e and options, with comments and continuation lines."""
+"""Reads pip's requirements format, keeping each line's text so that it can be written back."""
 
 from __future__ import annotations
 
+import enum
 import re
 import shlex
 from collections.abc import Iterator
@@ -9,138 +10,179 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from packaging.requirements import InvalidRequirement, Requirement
-
 from rocmimg.errors import InputError
+from rocmimg.project.need import Need
 from rocmimg.system.textfiles import inside, plain_spaces, read_text
 
 MAX_DEPTH = 32
 _COMMENT = re.compile(r"(^|\s+)#.*")
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])[=\s]*(.*)", re.DOTALL)
-_KINDS = {
-    "-r": "include",
-    "--requirement": "include",
-    "-c": "constraints",
-    "--constraint": "constraints",
+_OPTIONS_AFTER_A_REQUIREMENT = re.compile(r"\s+--(?:hash|config-settings|global-option)\b")
+_LOOKS_LIKE_A_PATH = re.compile(r"[./]|file:|[\w.-]+[/\\]|\S+\.(whl|tar\.gz|zip)$")
+_INSTALLER_OPTIONS = {
+    "-i",
+    "--index-url",
+    "--extra-index-url",
+    "-f",
+    "--find-links",
+    "--no-index",
+    "--pre",
+    "--trusted-host",
+    "--no-binary",
+    "--only-binary",
+    "--prefer-binary",
+    "--require-hashes",
+    "--use-feature",
 }
-_KINDS |= dict.fromkeys(
-    ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--no-index", "--pre"), "index"
-)
-_KINDS |= dict.fromkeys(
-    ("--trusted-host", "--no-binary", "--only-binary", "--prefer-binary"), "index"
-)
-_KINDS |= dict.fromkeys(("--require-hashes", "--use-feature"), "index")
+
+
+class LineKind(enum.Enum):
+    """What a line of a requirements file is."""
+
+    #: Empty, or only a comment.
+    BLANK = enum.auto()
+    REQUIREMENT = enum.auto()
+    #: A folder, archive or wheel, with or without -e.
+    PATH = enum.auto()
+    #: -r
+    INCLUDE = enum.auto()
+    #: -c
+    CONSTRAINTS = enum.auto()
+    #: A setting for the installer, such as --index-url.
+    OPTION = enum.auto()
 
 
 @dataclass(frozen=True)
 class Line:
+    """One logical line."""
+
     #: As it is written, continuation lines and comment included.
     text: str
-    #: blank, requirement, path, include, constraints or index.
-    kind: str
-    requirement: Requirement | None = None
-    #: The path or option.
+    kind: LineKind
+    need: Need | None = None
+    #: The path, or the whole option.
     value: str = ""
     comment: str = ""
 
 
-def parse_requirement(text: str, place: str) -> Requirement:
-    try:
-        return Requirement(plain_spaces(text).strip())
-    except InvalidRequirement as error:
-        message = f"{place}: {text.strip()!r} is not a requirement ({str(error).splitlines()[0]})"
-        raise InputError(message, "Write it as pip would take it, such as name>=1.0.") from None
+@dataclass(frozen=True)
+class RequirementsFile:
+    """A file that was named or included."""
+
+    path: Path
+    lines: list[Line]
+    #: Whether it was reached through -c, so that it limits versions and installs nothing.
+    is_constraints: bool
+
+
+def read_with_includes(path: Path, root: Path) -> list[RequirementsFile]:
+    """Read a file and all that it includes, each once. None of them may be outside `root`."""
+    files: dict[tuple[Path, bool], RequirementsFile] = {}
+
+    def visit(file: Path, is_constraints: bool, parents: tuple[Path, ...]) -> None:
+        chain = (*parents, file)
+        if file in parents or len(parents) >= MAX_DEPTH:
+            names = " -> ".join(step.name for step in chain)
+            message = f"requirements files include each other, or over {MAX_DEPTH} deep: {names}"
+            raise InputError(message, "Remove one -r.")
+        if (file, is_constraints) in files:
+            return
+        lines = read_lines(file)
+        files[file, is_constraints] = RequirementsFile(file, lines, is_constraints)
+        for line in lines:
+            if line.kind is LineKind.INCLUDE:
+                visit(_included(file, line, root), is_constraints, chain)
+            elif line.kind is LineKind.CONSTRAINTS:
+                visit(_included(file, line, root), True, chain)
+
+    visit(inside(path, root), False, ())
+    return list(files.values())
+
+
+def _included(file: Path, line: Line, root: Path) -> Path:
+    if "://" in line.value:
+        message = f"{file} includes an address, which cannot be locked"
+        raise InputError(message, "Copy that file into the project.")
+    return inside(file.parent / line.value.replace("\\", "/"), root)
 
 
 def read_lines(path: Path) -> list[Line]:
-    return [
-        _parse(text, f"{path}, line {number}") for number, text in _logical_lines(read_text(path))
-    ]
+    """Read one file, without following its includes."""
+    lines = []
+    for number, text in _logical_lines(read_text(path)):
+        lines.append(_parse(text, f"{path}, line {number}"))
+    return lines
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Join the lines that end in a backslash, and give the number of the first of them."""
+    if not text:
+        return
     pending: list[str] = []
-    for number, line in enumerate([*text.removesuffix("\n").split("\n"), None] if text else [], 1):
-        pending += [line] if line is not None else []
-        if pending and (line is None or not line.rstrip().endswith("\\") or _COMMENT.search(line)):
-            yield number - len(pending) + (line is not None), "\n".join(pending)
+    first = 1
+    for number, line in enumerate(text.removesuffix("\n").split("\n"), 1):
+        pending.append(line)
+        is_continued = line.rstrip().endswith("\\") and not _COMMENT.search(line)
+        if not is_continued:
+            yield first, "\n".join(pending)
             pending = []
+            first = number + 1
+    if pending:
+        yield first, "\n".join(pending)
 
 
 def _parse(text: str, place: str) -> Line:
     joined = plain_spaces(re.sub(r"\\[ \t]*(\n|$)", "", text))
-    comment = match[0] if (match := _COMMENT.search(joined)) else ""
+    comment = ""
+    if match := _COMMENT.search(joined):
+        comment = match[0]
     content = joined.removesuffix(comment).strip()
     if not content:
-        return Line(text, "blank")
+        return Line(text, LineKind.BLANK)
+
+    is_editable = False
     if option := _OPTION.fullmatch(content):
-        if option[1] in _KINDS:
-            return Line(
-                text,
-                _KINDS[option[1]],
-                value=content if _KINDS[option[1]] == "index" else _unquoted(option[2]),
-            )
-        if option[1] not in ("-e", "--editable"):
-            raise InputError(
-                f"{place}: unknown option {option[1]}", "Remove it, or correct its spelling."
-            )
-        content = _unquoted(option[2])
-    content = re.split(r"\s+--(?:hash|config-settings|global-option)\b", content)[0]
+        flag = option[1]
+        value = _unquoted(option[2])
+        if flag in ("-r", "--requirement"):
+            return Line(text, LineKind.INCLUDE, value=value)
+        if flag in ("-c", "--constraint"):
+            return Line(text, LineKind.CONSTRAINTS, value=value)
+        if flag in _INSTALLER_OPTIONS:
+            return Line(text, LineKind.OPTION, value=content)
+        if flag not in ("-e", "--editable"):
+            hint = "Remove it, or correct its spelling."
+            raise InputError(f"{place}: unknown option {flag}", hint)
+        is_editable = True
+        content = value
+
+    content = _OPTIONS_AFTER_A_REQUIREMENT.split(content)[0]
     if re.match(r"[\w+]+://", content) and not content.startswith("file:"):
-        content = _named(content, place)
-    elif re.match(r"[./]|file:|[\w.-]+[/\\]|\S+\.(whl|tar\.gz|zip)$", content) or (
-        option and "@" not in content
-    ):
-        return Line(text, "path", value=content.replace("\\", "/"))
-    return Line(text, "requirement", parse_requirement(content, place), comment=comment)
+        content = _with_name(content, place)
+    elif _LOOKS_LIKE_A_PATH.match(content) or (is_editable and "@" not in content):
+        return Line(text, LineKind.PATH, value=content.replace("\\", "/"))
+    return Line(text, LineKind.REQUIREMENT, Need.parse(content, place), comment=comment)
 
 
 def _unquoted(text: str) -> str:
-    return shlex.split(text)[0] if re.fullmatch(r"\"[^\"]+\"|'[^']+'", text) else text
+    if re.fullmatch(r"\"[^\"]+\"|'[^']+'", text):
+        return shlex.split(text)[0]
+    return text
 
 
-def _named(content: str, place: str) -> str:
+def _with_name(content: str, place: str) -> str:
+    """Turn a bare address into `name @ address`, by its #egg= or its wheel's file name."""
     url, _, marker = content.partition("; ")
-    parts = urlsplit(url.strip())
-    file = unquote(parts.path).rpartition("/")[2]
-    name = parse_qs(parts.fragment).get(
-        "egg", [file.partition("-")[0] if file.endswith(".whl") else ""]
-    )[0]
-    if not name:
-        raise InputError(
-            f"{place}: an address needs a package name", "Write it as `name @ address`."
-        )
-    return f"{name} @ {url.strip()}" + (f" ; {marker}" if marker else "")
-
-
-def walk(path: Path, root: Path) -> Iterator[tuple[Path, list[Line], bool]]:
-    """A file and all that it includes, each once, and whether it was reached through -c."""
-    seen: set[tuple[Path, bool]] = set()
-
-    def visit(
-        file: Path, constraining: bool, parents: tuple[Path, ...]
-    ) -> Iterator[tuple[Path, list[Line], bool]]:
-        if file in parents or len(parents) >= MAX_DEPTH:
-            chain = " -> ".join(step.name for step in (*parents, file))
-            raise InputError(
-                f"requirements files include each other, or over {MAX_DEPTH} deep: {chain}",
-                "Remove one -r.",
-            )
-        if (file, constraining) in seen:
-            return
-        seen.add((file, constraining))
-        lines = read_lines(file)
-        yield file, lines, constraining
-        for line in lines:
-            if line.kind in ("include", "constraints"):
-                if "://" in line.value:
-                    raise InputError(
-                        f"{file} includes an address, which cannot be locked",
-                        "Copy that file into the project.",
-                    )
-                included = inside(file.parent / line.value.replace("\\", "/"), root)
-                yield from visit(
-                    included, constraining or line.kind == "constraints", (*parents, file)
-                )
-
-    return visit(inside(path, root), False, ())
+    url = url.strip()
+    parts = urlsplit(url)
+    file_name = unquote(parts.path).rpartition("/")[2]
+    if eggs := parse_qs(parts.fragment).get("egg"):
+        name = eggs[0]
+    elif file_name.endswith(".whl"):
+        name = file_name.partition("-")[0]
+    else:
+        hint = "Write it as `name @ address`."
+        raise InputError(f"{place}: an address needs a package name", hint)
+    if marker:
+        return f"{name} @ {url} ; {marker}"
+    return f"{name} @ {url}"

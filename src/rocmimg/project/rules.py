@@ -2,153 +2,176 @@
 
 from __future__ import annotations
 
-import copy
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
-
 from rocmimg.policy import load_policy
-from rocmimg.probe.requirements import satisfies
-from rocmimg.project.findings import DROPPED, KEPT, NO_OBJECTION, OVERRIDDEN, Finding
+from rocmimg.probe.vocabulary import Word
+from rocmimg.project.findings import Action, Finding
+from rocmimg.project.need import Need, by_name
 from rocmimg.recipe.model import Recipe
-from rocmimg.secrets import redact, without_credentials
+from rocmimg.secrets import without_credentials
 
 _CUDA_LABEL = re.compile(r"\+cu(da)?\.?\d[\w.]*")
 
 
-def name_of(requirement: Requirement) -> str:
-    return canonicalize_name(requirement.name)
+class RecipeKey(Word):
+    """The recipe's lists that change what is installed."""
+
+    ADD = "add"
+    NO_DEPS = "no-deps"
+    OVERRIDE = "override"
+    DROP = "drop"
+    REMOVE = "remove"
 
 
-def by_name(lines: Iterable[str]) -> dict[str, Requirement]:
-    return {name_of(requirement): requirement for requirement in map(Requirement, lines)}
+class Supplier(Word):
+    """Where a package that may not move comes from. The value begins a sentence."""
+
+    BASE = "the base provides"
+    COMPONENT = "a component builds"
 
 
-def shown(requirement: Requirement) -> str:
-    """One spelling for each requirement, without its marker or credentials."""
-    extras = (
-        f"[{','.join(sorted(map(canonicalize_name, requirement.extras)))}]"
-        if requirement.extras
-        else ""
-    )
-    return (
-        name_of(requirement)
-        + extras
-        + (f" @ {redact(requirement.url)}" if requirement.url else str(requirement.specifier))
-    )
+@dataclass(frozen=True)
+class Provided:
+    """A package whose version is settled before anything is resolved."""
+
+    version: str
+    supplier: Supplier
+
+    def __str__(self) -> str:
+        return f"{self.supplier} {self.version}"
+
+
+@dataclass(frozen=True)
+class Forced:
+    """A version or an address in the recipe, which takes the place of the project's."""
+
+    need: Need
+    key: RecipeKey
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What becomes of a requirement."""
+
     finding: Finding
-    #: What stands in the pruned manifest.
-    written: Requirement | None
-    #: What the resolver is asked for.
-    wanted: Requirement | None
+    #: What stands in the pruned manifest, if anything.
+    written: Need | None
+    #: What the resolver is asked for, if anything.
+    wanted: Need | None
+
+
+def recipe_needs(recipe: Recipe) -> dict[RecipeKey, dict[str, Need]]:
+    """Return the recipe's own requirements, by list and name. Later lists go before earlier."""
+    return {
+        RecipeKey.ADD: by_name(recipe.add),
+        RecipeKey.NO_DEPS: by_name(recipe.no_deps),
+        RecipeKey.OVERRIDE: by_name(recipe.override),
+    }
 
 
 @dataclass(frozen=True)
-class Rules:
+class RequirementRules:
+    """Applies the policy and a recipe to the requirements of a project."""
+
     recipe: Recipe
-    #: The version and the supplier of everything that the base or a component provides. None: there is no base.
-    provided: Mapping[str, tuple[str, str]] | None = None
-    forced: dict[str, tuple[Requirement, str]] = field(init=False, default_factory=dict)
-
-    def __post_init__(self) -> None:
-        for key, lines in (
-            ("add", self.recipe.add),
-            ("no-deps", self.recipe.no_deps),
-            ("override", self.recipe.override),
-        ):
-            for name, requirement in by_name(lines).items():
-                if requirement.specifier or requirement.url:
-                    self.forced[name] = (requirement, key)
+    #: What the base and the components provide. None when there is no base, as for `prune`.
+    provided: Mapping[str, Provided] | None = None
 
     @cached_property
-    def for_building(self) -> Rules:
-        """Build requirements go on a temporary path, so the recipe's pins for the image do not concern them."""
-        return Rules(
-            self.recipe.model_copy(update={"add": [], "no_deps": [], "override": []}), self.provided
-        )
+    def fixed_versions(self) -> dict[str, str]:
+        """The version of everything that is provided."""
+        return {name: entry.version for name, entry in (self.provided or {}).items()}
 
     @cached_property
-    def no_deps(self) -> dict[str, Requirement]:
-        return by_name(self.recipe.no_deps)
+    def forced(self) -> dict[str, Forced]:
+        """The names for which the recipe gives a version or an address."""
+        forced = {}
+        for key, needs in recipe_needs(self.recipe).items():
+            for name, need in needs.items():
+                if need.specifier or need.url:
+                    forced[name] = Forced(need, key)
+        return forced
+
+    @cached_property
+    def for_building(self) -> RequirementRules:
+        """The rules for build requirements.
+
+        Those are installed in a temporary folder, so the recipe's pins for the image do not
+        concern them.
+        """
+        unpinned = self.recipe.model_copy(update={"add": [], "no_deps": [], "override": []})
+        return replace(self, recipe=unpinned)
+
+    @cached_property
+    def no_deps(self) -> set[str]:
+        """The names that are installed without their dependencies."""
+        return set(by_name(self.recipe.no_deps))
 
     @cached_property
     def dropped(self) -> dict[str, str]:
-        """Names that the recipe takes out of the whole graph."""
+        """The names that the recipe takes out of the whole graph, each with the reason."""
         reasons = dict.fromkeys(self.recipe.drop, "the recipe drops it")
         reasons |= dict.fromkeys(self.recipe.remove, "the recipe removes it")
-        return reasons | (
-            {"flash-attn": 'the recipe has flash-attn = "none"'}
-            if self.recipe.flash_attn == "none"
-            else {}
-        )
+        if self.recipe.flash_attn == "none":
+            reasons["flash-attn"] = 'the recipe has flash-attn = "none"'
+        return reasons
 
-    def decide(self, requirement: Requirement) -> Verdict:
-        name, policy = name_of(requirement), load_policy()
+    def decide(self, need: Need) -> Verdict:
+        """Keep, drop or override a requirement."""
+        policy = load_policy()
+        if need.name in self.dropped:
+            return _drop(need, self.dropped[need.name])
+        if self.provided is None and (reason := policy.base_only(need.name)):
+            return _drop(need, f"left to the base: {reason}")
+        if self.provided and need.name in self.provided:
+            return self._leave_to_supplier(need, self.provided[need.name])
+        if need.name in policy.cuda_only and need.name not in self.recipe.allow_cuda:
+            return _drop(need, policy.cuda_only[need.name])
+        return self._keep_or_override(need)
 
-        def drop(reason: str, wanted: Requirement | None = None, warning: bool = False) -> Verdict:
-            return Verdict(
-                Finding(DROPPED, name, shown(requirement), reason, warning), None, wanted
-            )
+    def _leave_to_supplier(self, need: Need, provided: Provided) -> Verdict:
+        """The name stays a root, so that the extras which it asks for are still resolved."""
+        suits = _without_cuda_label(need).accepts(provided.version, protected=True)
+        if suits or need.name in self.forced:
+            finding = Finding(Action.DROPPED, need.name, need.label, str(provided))
+        else:
+            reason = f"{provided}, but the project asks for {need.specifier}"
+            finding = Finding(Action.DROPPED, need.name, need.label, reason, warning=True)
+        return Verdict(finding, written=None, wanted=need.from_index())
 
-        if name in self.dropped:
-            return drop(self.dropped[name])
-        if self.provided is None and (why := policy.base_only(name)):
-            return drop(f"left to the base: {why}")
-        if self.provided and name in self.provided:
-            version, supplier = self.provided[name]
-            bare = changed(requirement, "")
-            if name not in self.forced and not satisfies(
-                version, changed(requirement, _public(requirement)), protected=True
-            ):
-                return drop(
-                    f"{supplier} {version}, but the project asks for {requirement.specifier}",
-                    bare,
-                    warning=True,
-                )
-            return drop(f"{supplier} {version}", bare)
-        if name in policy.cuda_only and name not in self.recipe.allow_cuda:
-            return drop(policy.cuda_only[name])
+    def _keep_or_override(self, need: Need) -> Verdict:
+        wanted = need
+        reason = ""
+        if forced := self.forced.get(need.name):
+            wanted = replace(need, specifier=forced.need.specifier, url=forced.need.url)
+            wanted = wanted.with_extras(forced.need.written_extras)
+            reason = f"the recipe's `{forced.key}` makes it {wanted.label}"
+        elif _CUDA_LABEL.search(str(need.specifier)):
+            wanted = _without_cuda_label(need)
+            reason = f"the label names a CUDA build, so it is {wanted.label}"
 
-        wanted, reason = requirement, ""
-        if name in self.forced:
-            forced, key = self.forced[name]
-            wanted = changed(requirement, str(forced.specifier), forced.url)
-            wanted.extras = requirement.extras | forced.extras
-            reason = f"the recipe's `{key}` makes it {shown(wanted)}"
-        elif _CUDA_LABEL.search(str(requirement.specifier)):
-            wanted = changed(requirement, _public(requirement))
-            reason = f"the label names a CUDA build, so it is {shown(wanted)}"
-        if name in self.no_deps:
-            # Left in the manifest, it would make `pip install -e .` fetch those dependencies after all.
-            return Verdict(
-                Finding(OVERRIDDEN, name, shown(requirement), "installed without its dependencies"),
-                None,
-                wanted,
-            )
-        if shown(wanted) == shown(requirement):
-            return Verdict(
-                Finding(KEPT, name, shown(requirement), NO_OBJECTION), requirement, requirement
-            )
-        written = changed(
-            wanted, str(wanted.specifier), wanted.url and without_credentials(wanted.url)
-        )
-        return Verdict(Finding(OVERRIDDEN, name, shown(requirement), reason), written, wanted)
+        if need.name in self.no_deps:
+            # Left in the manifest, it would make `pip install -e .` fetch them after all.
+            reason = "installed without its dependencies"
+            finding = Finding(Action.OVERRIDDEN, need.name, need.label, reason)
+            return Verdict(finding, written=None, wanted=wanted)
+        if wanted.label == need.label:
+            reason = "nothing speaks against it"
+            finding = Finding(Action.KEPT, need.name, need.label, reason, undisputed=True)
+            return Verdict(finding, written=need, wanted=need)
+        written = replace(wanted, url=wanted.url and without_credentials(wanted.url))
+        return Verdict(Finding(Action.OVERRIDDEN, need.name, need.label, reason), written, wanted)
 
 
-def changed(requirement: Requirement, specifier: str, url: str | None = None) -> Requirement:
-    result = copy.copy(requirement)
-    result.specifier, result.url = SpecifierSet(specifier), url
-    return result
+def _drop(need: Need, reason: str) -> Verdict:
+    finding = Finding(Action.DROPPED, need.name, need.label, reason)
+    return Verdict(finding, written=None, wanted=None)
 
 
-def _public(requirement: Requirement) -> str:
-    return _CUDA_LABEL.sub("", str(requirement.specifier))
+def _without_cuda_label(need: Need) -> Need:
+    """Turn `==2.8.0+cu128` into `==2.8.0`."""
+    return need.from_index(_CUDA_LABEL.sub("", str(need.specifier)))

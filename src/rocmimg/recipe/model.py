@@ -265,3 +265,20 @@ class Recipe(Settings):
     """A Jinja file whose blocks replace those of the Dockerfile template."""
     arch: dict[str, Settings] = {}
     """Changes for one arch."""
+
+    @property
+    def uninstalled(self) -> set[str]:
+        """The names that are taken out of the base: removed, or replaced by a component."""
+        names = set(self.remove)
+        for component in self.components:
+            names.update(component.replaces)
+        return names
+
+    @property
+    def replaced_by_steps(self) -> list[str]:
+        """The names that a shell step or a patch declares that it changes."""
+        names = set()
+        for steps in (self.shell, self.patches):
+            for step in steps:
+                names.update(step.replaces)
+        return sorted(names)

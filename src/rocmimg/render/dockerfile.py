@@ -165,7 +165,7 @@ def render(plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str]) -> F
     # What only a shell step installs has no version to pin, but must not be denied.
     seal = make_seal(
         inventory,
-        dict.fromkeys(plan.replaced_by_steps, "unknown") | plan.versions,
+        dict.fromkeys(plan.recipe.replaced_by_steps, "unknown") | plan.versions,
         plan.protected,
         IMAGE_STATE,
     )
@@ -221,7 +221,7 @@ def _project_files(plan: Plan) -> Files:
     if isinstance(plan.source, Path):
         return {plan.source.name: plan.source}
     files: Files = {name: plan.source.root / name for name in plan.source.files}
-    return files | {name: pruned.text.encode() for name, pruned in plan.wants.pruned.items()}
+    return files | {name: pruned.text.encode() for name, pruned in plan.needs.pruned.items()}
 
 
 def _image_env(plan: Plan, base: Base) -> dict[str, str]:

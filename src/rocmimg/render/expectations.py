@@ -10,8 +10,8 @@ from rocmimg.plan.model import Plan
 from rocmimg.policy import load_policy
 from rocmimg.probe.checks.catalogue import CHECKS
 from rocmimg.probe.checks.model import Expected
-from rocmimg.project.findings import KEPT
-from rocmimg.project.rules import by_name
+from rocmimg.project.findings import Action
+from rocmimg.project.need import by_name
 from rocmimg.seal import constraints
 from rocmimg.seal.files import Seal
 
@@ -22,7 +22,7 @@ def stored(expected: Expected, inventory: Inventory) -> bytes:
 
 def for_stack_checks(plan: Plan, notice: str | None) -> Expected:
     """Only what the slow checks read, so that nothing else makes them run again."""
-    built = [component.recipe.name for component in plan.components]
+    built = [component.name for component in plan.components]
     return Expected(
         rules=load_policy().probe_rules,
         arch=plan.arch,
@@ -43,15 +43,17 @@ def for_image(plan: Plan, notice: str | None, seal: Seal) -> Expected:
     expected.locked = {
         **plan.versions,
         **({constraints.ALIAS: alias} if alias else {}),
-        **dict.fromkeys(plan.wants.local),
+        **dict.fromkeys(plan.needs.local),
     }
-    expected.unlocked = [name for name in plan.replaced_by_steps if name not in plan.versions]
-    expected.protected = sorted({*plan.protected, *plan.replaced_by_steps})
+    expected.unlocked = [
+        name for name in plan.recipe.replaced_by_steps if name not in plan.versions
+    ]
+    expected.protected = sorted({*plan.protected, *plan.recipe.replaced_by_steps})
     expected.base = plan.inventory.versions
     expected.built = [
         *expected.built,
         *(package.name for package in plan.from_source),
-        *plan.wants.local,
+        *plan.needs.local,
         *expected.unlocked,
     ]
     expected.inherited_breaks = [[item.package, item.needs] for item in plan.inventory.breaks]
@@ -66,25 +68,25 @@ def for_image(plan: Plan, notice: str | None, seal: Seal) -> Expected:
 
 
 def _declared_breaks(plan: Plan) -> set[tuple[str, str]]:
-    recipe, wants = plan.recipe, plan.wants
+    recipe, wants = plan.recipe, plan.needs
     overruled = {
         *recipe.drop,
         *recipe.remove,
-        *wants.never,
+        *wants.excluded_by_project,
         *wants.overrides,
         *by_name(recipe.override),
     }
     overruled |= {"flash-attn"} if recipe.flash_attn == "none" else set()
     alone = {
         *by_name(recipe.no_deps),
-        *(entry.recipe.name for entry in plan.components if entry.recipe.requires == []),
+        *(entry.name for entry in plan.components if entry.entry.requires == []),
     }
     # A setup.py cannot be pruned, so the project's metadata may still hold what was dropped or overridden.
     pruned = {
         (project, row.name)
         for project in wants.local
         for row in wants.findings
-        if row.action != KEPT
+        if row.action is not Action.KEPT
     }
     return {
         *plan.lock.resolution.declared_breaks,

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rocmimg.errors import InputError
+from rocmimg.plan.backends import build_env
 from rocmimg.plan.components import PlannedComponent, patch_file
 from rocmimg.plan.lock import LockedPackage
 from rocmimg.plan.model import WORKSPACE, Plan
-from rocmimg.plan.packages import Package, build_env
+from rocmimg.plan.packages import Package
 from rocmimg.policy import load_policy
 from rocmimg.probe.seal import IMAGE_STATE
 from rocmimg.render.context import Files, digest_of
@@ -81,7 +82,7 @@ class Steps:
     ) -> None:
         self.plan, self.recipe, self.installer = plan, plan.recipe, installer
         self._base_protected = set(plan.protected).difference(
-            component.recipe.name for component in plan.components
+            component.name for component in plan.components
         )
         self.system = list(self._system(base_is_ours))
         self.component_builds: list[Step] = []
@@ -179,22 +180,22 @@ class Steps:
         )
 
     def _component_build(self, component: PlannedComponent) -> Step:
-        name, earlier = component.recipe.name, self.plan.components[: len(self.component_builds)]
-        watch = {*self._base_protected, *(entry.recipe.name for entry in earlier)}
+        name, earlier = component.name, self.plan.components[: len(self.component_builds)]
+        watch = {*self._base_protected, *(entry.name for entry in earlier)}
         step = self._step(
             f"build-{name}",
             f"Building {name}",
             watch,
             after=next(reversed(self.component_builds), None),
         )
-        step.env = build_env(self.recipe, self.plan.arch if component.recipe.uses_arch else None)
+        step.env = build_env(self.recipe, self.plan.arch if component.entry.uses_arch else None)
         if earlier:
-            step.do("install_wheels", folders=[f"{WHEELS}/{earlier[-1].recipe.name}"])
+            step.do("install_wheels", folders=[f"{WHEELS}/{earlier[-1].name}"])
         self._build(
             step,
             component.package,
             f"{WHEELS}/{name}",
-            f"{WORKSPACE}/{name}" if component.recipe.editable else None,
+            f"{WORKSPACE}/{name}" if component.entry.editable else None,
         )
         return step
 
@@ -203,14 +204,14 @@ class Steps:
             return
         last, names = (
             self.component_builds[-1],
-            [component.recipe.name for component in self.plan.components],
+            [component.name for component in self.plan.components],
         )
         step = self._step("components", f"Installing {', '.join(names)}", after=last)
         step.mounts.append((last.stage, WHEELS))
         step.copies += [
-            (last.stage, f"{WORKSPACE}/{entry.recipe.name}")
+            (last.stage, f"{WORKSPACE}/{entry.name}")
             for entry in self.plan.components
-            if entry.recipe.editable
+            if entry.entry.editable
         ]
         yield _recording(
             step.do("install_wheels", folders=[f"{MOUNTED}{WHEELS}/{name}" for name in names]),
@@ -254,7 +255,7 @@ class Steps:
         yield from self._shell("after", self.plan.protected, first_record=700)
 
     def _project(self) -> tuple[Step | None, Step | None]:
-        root, local = self.plan.project_root, list(self.plan.wants.local.values())
+        root, local = self.plan.project_root, list(self.plan.needs.local.values())
         if not local:
             return None, None
         title = f"Installing {', '.join(package.name for package in local)}"
@@ -290,7 +291,7 @@ def _described(package: Package) -> dict[str, Any]:
     return {
         "name": package.name,
         "version": package.version,
-        "system": package.system,
+        "system": package.system and asdict(package.system),
         "subdirectory": subdirectory,
         "env": package.env,
     }

@@ -27,7 +27,7 @@ def alias_version(versions: Mapping[str, str]) -> str | None:
     return version if "+" in version else f"{version}+rocm"
 
 
-def is_valid(version: str) -> bool:
+def is_valid_version(version: str) -> bool:
     try:
         Version(version)
     except InvalidVersion:  # Debian's packages may have these
@@ -37,7 +37,7 @@ def is_valid(version: str) -> bool:
 
 def pins(versions: Mapping[str, str], protected: Collection[str]) -> dict[str, str]:
     """From distribution metadata: `pip freeze` and `__version__` both spell ROCm builds wrongly."""
-    found = {name: versions[name] for name in sorted(protected) if is_valid(versions[name])}
+    found = {name: versions[name] for name in sorted(protected) if is_valid_version(versions[name])}
     return found | ({ALIAS: alias} if (alias := alias_version(versions)) else {})
 
 

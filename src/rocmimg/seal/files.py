@@ -12,8 +12,7 @@ from typing import Any
 
 from rocmimg.errors import InputError
 from rocmimg.image.inventory import InstallerSettings, Inventory
-from rocmimg.project.requirements_file import parse_requirement
-from rocmimg.project.rules import name_of
+from rocmimg.project.need import Need
 from rocmimg.seal import constraints
 from rocmimg.system.textfiles import parse_toml
 
@@ -82,7 +81,7 @@ def make_seal(
 def _is_replaced(line: str, names: Collection[str]) -> bool:
     """Whether an existing constraint gives way to ours: an older pin, or a block on something now installed."""
     try:
-        return name_of(parse_requirement(line.partition(" #")[0], "")) in names or line.endswith(
+        return Need.parse(line.partition(" #")[0]).name in names or line.endswith(
             constraints.CUDA_BLOCKED
         )
     except InputError:  # a comment or an option, which is not ours to judge

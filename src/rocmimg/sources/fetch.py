@@ -8,9 +8,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from rocmimg.errors import InputError, RefusedError
-from rocmimg.probe.fingerprints import sha256
 from rocmimg.progress import Progress
-from rocmimg.recipe.model import Source
+from rocmimg.recipe.model import Component, Source
 from rocmimg.secrets import without_credentials
 from rocmimg.sources import archives, git
 from rocmimg.sources.tree import Tree
@@ -18,12 +17,23 @@ from rocmimg.system import storage
 from rocmimg.system.downloads import download
 from rocmimg.system.index_settings import HostSettings
 
-#: Given a requirement, an index or None, and a hash or None, returns a file's address and hash.
-Locate = Callable[[str, str | None, str | None], tuple[str, str | None]]
+
+@dataclass(frozen=True)
+class Download:
+    """The address of a file, and its hash if that is known."""
+
+    url: str
+    sha256: str | None
+
+
+#: Finds the file for a requirement, given the index or None, and the pinned hash or None.
+Locate = Callable[[str, str | None, str | None], Download]
 
 
 @dataclass
 class Fetcher:
+    """Fetches sources into the cache, and notes the commit or hash of each."""
+
     settings: HostSettings
     progress: Progress
     #: Commits and hashes that a lock has fixed.
@@ -32,96 +42,103 @@ class Fetcher:
     pins: dict[str, str] = field(default_factory=dict)
 
     def fetch(self, source: Source, locate: Locate) -> Tree | Path:
-        """A tree for a folder or a repository; the file itself for an archive or a wheel."""
-        if not source.pypi:
+        """Return a tree for a folder or a repository, and the file for an archive or a wheel."""
+        requirement = source.pypi
+        if not requirement:
             return self.fetch_address(source)
-        requirement, index = source.pypi, getattr(source, "index", None)
+        index = source.index if isinstance(source, Component) else None
         key = f"{requirement} from {without_credentials(index)}" if index else requirement
-        return self._pinned_file(key, None, lambda digest: locate(requirement, index, digest))
+        return self._pinned_file(key, None, lambda sha256: locate(requirement, index, sha256))
 
     def fetch_address(self, source: Source) -> Tree | Path:
+        """Like `fetch`, for a source that is not a release on an index."""
         if source.git:
             return self._git(source.git, source.rev or "HEAD", source.submodules)
         if url := source.url:
-            return self._pinned_file(
-                without_credentials(url), source.sha256, lambda digest: (url, digest)
-            )
+            key = without_credentials(url)
+            return self._pinned_file(key, source.sha256, lambda sha256: Download(url, sha256))
         path = Path(str(source.path))
         if not path.exists():
-            raise InputError(
-                f"the source {path} does not exist",
-                "Correct `path`, which is relative to the recipe.",
-            )
+            hint = "Correct `path`, which is relative to the recipe."
+            raise InputError(f"the source {path} does not exist", hint)
         if not path.is_dir():
             return path
         return Tree(
             path,
             str(path),
             live=True,
-            describe=lambda: git.described_version(path),
+            version_from_tags=lambda: git.described_version(path),
             progress=self.progress,
         )
 
     def commit(self, url: str, rev: str) -> str:
+        """Return the commit for a branch or tag: the pinned one, or else the repository's."""
         key = f"{without_credentials(url)}@{rev}"
-        self.pins[key] = (
-            self.pins.get(key)
-            or self.locked.get(key)
-            or git.Remote(url, self.progress).resolve(rev)
-        )
+        if key not in self.pins:
+            self.pins[key] = self.locked.get(key) or git.Remote(url, self.progress).resolve(rev)
         return self.pins[key]
 
     def _pinned_file(
-        self, key: str, declared: str | None, find: Callable[[str | None], tuple[str, str | None]]
+        self, key: str, declared: str | None, find: Callable[[str | None], Download]
     ) -> Path:
-        digest = declared or self.pins.get(key) or self.locked.get(key)
-        file = self.file(digest, lambda: find(digest))
+        sha256 = declared or self.pins.get(key) or self.locked.get(key)
+        file = self.file(sha256, lambda: find(sha256))
         self.pins[key] = file.parent.name
         return file
 
-    def file(self, digest: str | None, find: Callable[[], tuple[str, str | None]]) -> Path:
-        """A download, kept under its hash. `find` is asked for the address only if the cache cannot answer."""
-        if cached := _intact(digest):
+    def file(self, sha256: str | None, find: Callable[[], Download]) -> Path:
+        """Return a downloaded file, which is kept in a folder named by its hash.
+
+        `find` is asked for the address only if the cache does not have that hash.
+        """
+        if cached := _cached_download(sha256):
             return cached
-        url, listed = find()
-        wanted = digest or listed
-        if cached := _intact(wanted):
-            return cached
+        found = find()
+        wanted = sha256 or found.sha256
+        return _cached_download(wanted) or self._download(found.url, wanted)
+
+    def _download(self, url: str, wanted: str | None) -> Path:
         name = Path(unquote(urlsplit(url).path)).name or "download"
         self.progress.step(f"Downloading {name}")
         with storage.scratch() as folder:
             with (folder / name).open("wb") as file:
-                found = download(url, file, self.settings)
-            if wanted and found != wanted:
-                message = f"{without_credentials(url)} has SHA-256 {found}, not the pinned {wanted}"
+                actual = download(url, file, self.settings)
+            if wanted and actual != wanted:
                 raise RefusedError(
-                    message,
+                    f"{without_credentials(url)} has SHA-256 {actual}, not the pinned {wanted}",
                     "If the new file is the right one, correct `sha256` or run `lock --upgrade`.",
                 )
-            return (folder / name).replace(storage.cache_dir(f"downloads/{found}") / name)
+            return (folder / name).replace(storage.cache_dir(f"downloads/{actual}") / name)
 
     def _git(self, url: str, rev: str, submodules: bool) -> Tree:
-        remote, commit = git.Remote(url, self.progress), self.commit(url, rev)
+        remote = git.Remote(url, self.progress)
+        commit = self.commit(url, rev)
 
         def fill(folder: Path) -> None:
             remote.check_out(commit, submodules, folder)
 
-        root = storage.cached_folder("git", f"{commit}{'-submodules' * submodules}", fill)
-
-        def describe() -> str | None:
+        def version_from_tags() -> str:
             return str(storage.cached_json("versions", commit, lambda: remote.version_of(commit)))
 
-        return Tree(root, without_credentials(url), commit, describe=describe)
+        key = f"{commit}-submodules" if submodules else commit
+        root = storage.cached_folder("git", key, fill)
+        return Tree(root, without_credentials(url), commit, version_from_tags=version_from_tags)
 
 
-def _intact(digest: str | None) -> Path | None:
-    files = sorted((storage.cache_dir("downloads") / digest).glob("*")) if digest else []
-    return next((file for file in files if sha256(str(file)) == digest), None)
+def _cached_download(sha256: str | None) -> Path | None:
+    if sha256 is None:
+        return None
+    for file in sorted((storage.cache_dir("downloads") / sha256).glob("*")):
+        if storage.file_digest(file) == sha256:
+            return file
+    return None
 
 
 def unpacked(archive: Path, depth: int | None = None) -> Tree:
-    key = f"{sha256(str(archive))}-{depth}"
-    folder = storage.cached_folder(
-        "unpacked", key, lambda target: archives.unpack(archive, target, depth)
-    )
+    """Return an archive's files from the cache. With `depth`, deeper ones may be left out."""
+
+    def fill(folder: Path) -> None:
+        archives.unpack(archive, folder, depth)
+
+    folder = storage.cached_folder("unpacked", f"{storage.file_digest(archive)}-{depth}", fill)
     return Tree(archives.top_folder(folder), archive.name)

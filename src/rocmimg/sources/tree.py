@@ -12,7 +12,6 @@ from functools import cached_property
 from pathlib import Path
 
 from rocmimg.errors import InputError
-from rocmimg.probe.fingerprints import sha256
 from rocmimg.progress import Progress
 from rocmimg.sources import git, listing
 from rocmimg.system import storage
@@ -32,7 +31,7 @@ class Tree:
     live: bool = False
     exclude: Sequence[str] = ()
     #: Gives a version from git's tags, for build systems that would ask git, which is not in the image.
-    describe: Callable[[], str | None] = lambda: None
+    version_from_tags: Callable[[], str | None] = lambda: None
     #: Hears of what is left out unasked.
     progress: Progress = field(default_factory=Progress, compare=False)
 
@@ -78,7 +77,7 @@ class Tree:
                 raise InputError(
                     f"the patch {patch} does not exist", "Correct its path in the recipe."
                 )
-        key = storage.digest(self.digest, [sha256(str(patch)) for patch in patches])
+        key = storage.digest(self.digest, [storage.file_digest(patch) for patch in patches])
         return replace(self, root=storage.cached_folder("patched", key, fill), live=False)
 
     def as_archive(self) -> Path:
@@ -107,7 +106,9 @@ def describe(path: Path) -> str:
     """All that matters about a file in an image. A link is never followed."""
     mode = path.lstat().st_mode
     return (
-        f"link {os.readlink(path)}" if stat.S_ISLNK(mode) else f"{mode & 0o100} {sha256(str(path))}"
+        f"link {os.readlink(path)}"
+        if stat.S_ISLNK(mode)
+        else f"{mode & 0o100} {storage.file_digest(path)}"
     )
 
 

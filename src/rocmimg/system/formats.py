@@ -30,4 +30,4 @@ def validating(what: str, hint: str) -> Iterator[None]:
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(str(part) for part in first["loc"])
-        raise InputError(f"{what} is damaged: {key}: {first['msg']}", hint) from None
+        raise InputError(f"{what} is damaged at {key}: {first['msg']}", hint) from None

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rocmimg.errors import InputError
+from rocmimg.probe.fingerprints import sha256
 
 #: Everything is under this folder, so clearing the cache spares whatever else shares its root.
 LAYOUT = "rocmimg-v1"
@@ -50,6 +51,11 @@ def clear_cache() -> None:
 def digest(*values: Any) -> str:
     """A stable hash of JSON-like values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file's contents."""
+    return sha256(str(path))
 
 
 def make_folder(path: Path) -> None:

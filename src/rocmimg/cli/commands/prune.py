@@ -16,7 +16,6 @@ from rocmimg.cli.terminal import printable, show_json
 @flags.as_json
 def prune(path: Path, output: Path | None, as_json: bool) -> None:
     """Print a project's manifest without its CUDA builds. Needs no engine."""
-    from dataclasses import asdict
 
     from rocmimg.project.prune import prune_path
     from rocmimg.system import storage
@@ -28,13 +27,13 @@ def prune(path: Path, output: Path | None, as_json: bool) -> None:
         show_json(
             {
                 "text": pruned.text,
-                "changes": [{"place": place, **asdict(change)} for place, change in pruned.changes],
+                "changes": [change.to_json() for change in pruned.changes],
             }
         )
         return
     if not output:
         click.echo(pruned.text.encode(), nl=False)
-    for place, change in pruned.changes:
-        click.echo(
-            printable(f"{place}: {change.action} {change.subject}: {change.reason}"), err=True
-        )
+    for change in pruned.changes:
+        row = change.finding
+        line = f"{change.place}: {row.action} {row.subject}: {row.reason}"
+        click.echo(printable(line), err=True)

@@ -1,0 +1,54 @@
+"""Refuses recipes and projects that ask outright for what would harm the base."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from rocmimg.errors import RefusedError, nearest
+from rocmimg.image.inventory import Inventory
+from rocmimg.plan.refusals import PlanRefusedError, Remedy
+from rocmimg.policy import load_policy
+from rocmimg.project.findings import Action, Finding
+from rocmimg.project.need import Need
+from rocmimg.project.rules import Provided, RecipeKey, RequirementRules, recipe_needs
+
+
+def absent_kept_packages(keep: Iterable[str], inventory: Inventory) -> Iterator[Finding]:
+    """Yield a warning for each name in `keep` that the base does not have."""
+    for name in keep:
+        if name not in inventory.distributions:
+            suggestion = nearest(name, inventory.distributions)
+            reason = f"`keep` names it, but the base has none.{suggestion}"
+            yield Finding(Action.KEPT, name, name, reason, warning=True)
+
+
+def require_replaceable(names: Iterable[str], inventory: Inventory) -> None:
+    """Refuse a project whose own package has the name of a ROCm build in the base."""
+    for name in names:
+        if load_policy().base_only(name) or inventory.distributions[name].rocm:
+            remedy = Remedy(RecipeKey.REMOVE, (name,))
+            message = f"the project would replace the base's {name}"
+            raise PlanRefusedError(message, f"If you mean that, set {remedy}.", [remedy])
+
+
+def require_harmless_recipe(rules: RequirementRules) -> None:
+    """Refuse a recipe that asks for another build of a protected package, or for a CUDA-only one."""
+    cuda_only = load_policy().cuda_only
+    for key, needs in recipe_needs(rules.recipe).items():
+        for name, need in needs.items():
+            if rules.provided and name in rules.provided:
+                _require_provided_version(key, need, rules.provided[name])
+                continue
+            # An override installs nothing by itself.
+            installs_it = key is not RecipeKey.OVERRIDE
+            if installs_it and name in cuda_only and name not in rules.recipe.allow_cuda:
+                hint = "Remove it, or list it in `allow-cuda`."
+                raise RefusedError(f"`{key}` asks for {name}: {cuda_only[name]}", hint)
+
+
+def _require_provided_version(key: RecipeKey, need: Need, provided: Provided) -> None:
+    if need.url or not need.accepts(provided.version, protected=True):
+        raise RefusedError(
+            f"`{key}` asks for {need.label}, but {provided}, which is protected",
+            f'Choose another base, or build it as a component with replaces = ["{need.name}"].',
+        )

@@ -1,0 +1,210 @@
+"""Resolves the project against the base, and refuses what would harm it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from packaging.specifiers import SpecifierSet
+
+from rocmimg.errors import BuildError, InputError, RefusedError
+from rocmimg.plan.backends import metadata_of
+from rocmimg.plan.conflicts import chain_to, explain_conflict
+from rocmimg.plan.context import Context
+from rocmimg.plan.explain import Explainer, WithoutBase
+from rocmimg.plan.lock import Resolution
+from rocmimg.plan.needs import ProjectNeeds
+from rocmimg.plan.problem import Pin, Pins, Problem
+from rocmimg.plan.refusals import refuse_unwanted, unwanted_names
+from rocmimg.plan.releases import open_release
+from rocmimg.plan.stubs import make_stubs
+from rocmimg.plan.uv_output import NeedsMetadataError, NoSolutionError
+from rocmimg.policy import load_policy
+from rocmimg.project.metadata import Metadata
+from rocmimg.project.need import Need, by_name
+from rocmimg.seal.constraints import is_valid_version
+from rocmimg.system import process
+
+#: How many sdists may be asked for their requirements.
+MOST_SDISTS = 60
+#: How many lagging packages are tried again.
+MOST_RETRIES = 40
+
+
+class Solver:
+    """Chooses the versions that the image adds to the base, or changes in it."""
+
+    def __init__(
+        self, context: Context, needs: ProjectNeeds, components: Sequence[Metadata]
+    ) -> None:
+        self._context = context
+        self._recipe = context.recipe
+        self._needs = needs
+        self._fixed_versions = context.rules.fixed_versions
+        #: The packages that come from the recipe or an address, and not from the index.
+        self._supplied = [*components, *(entry.metadata for entry in needs.direct.values())]
+        preferred = context.answers.preferred.packages
+        self._previous_versions = {package.name: package.version for package in preferred}
+        self._sdist_metadata: dict[tuple[str, str], Metadata] = {}
+
+    def run(self) -> Resolution:
+        """Return the lock's resolution if it still fits, or else a new one."""
+        settled = {*self._fixed_versions, *self._needs.excluded_by_project}
+        from_index = [root.name for root in self._needs.roots if root.name not in settled]
+        refuse_unwanted(
+            from_index, lambda name: f"{self._recipe.name} -> {name}", self._recipe.allow_cuda
+        )
+        problem = self._problem()
+        what = "the recipe, the project's requirements or the base"
+        return self._context.answers.reuse_or_solve(what, problem, lambda: self._resolve(problem))
+
+    def _problem(self) -> Problem:
+        needs = self._needs
+        rules = self._context.rules
+        stubs = make_stubs(
+            self._context.inventory, self._fixed_versions, self._supplied, self._own_ranges()
+        )
+        exact = {
+            stub.name: f"{stub.name}=={stub.version}"
+            for stub in stubs
+            if stub.name in self._fixed_versions or stub.name in needs.direct
+        }
+        overrides = needs.overrides | by_name(self._recipe.override)
+        may_be_installed = [*self._recipe.allow_cuda, *(stub.name for stub in stubs)]
+        return Problem(
+            roots=self._roots(list(exact)),
+            constraints=sorted({*exact.values(), *map(str, needs.constraints)}),
+            overrides=sorted(exact.get(name) or need.label for name, need in overrides.items()),
+            excludes=sorted({*rules.dropped, *needs.excluded_by_project, *needs.local}),
+            preferences=self._previous_versions | {stub.name: stub.version for stub in stubs},
+            stubs=stubs,
+            leaves=sorted({*unwanted_names(may_be_installed), *rules.no_deps}),
+            exclude_newer=self._recipe.exclude_newer,
+        )
+
+    def _own_ranges(self) -> dict[str, SpecifierSet]:
+        """Return the versions that the project and the recipe allow for each name."""
+        ranges: dict[str, SpecifierSet] = {}
+        for need in (*self._needs.roots, *self._needs.constraints):
+            ranges[need.name] = ranges.get(need.name, SpecifierSet()) & need.specifier
+        for name, entry in self._needs.direct.items():
+            ranges[name] = SpecifierSet(f"=={entry.metadata.version}")
+        return ranges
+
+    def _roots(self, settled_names: list[str]) -> list[str]:
+        # Protected packages are roots even if nothing names them, so that their requirements hold.
+        extras = load_policy().protected.extras
+        roots = {str(Need(name).with_extras(extras.get(name, ()))) for name in settled_names}
+        for root in self._needs.roots:
+            # A package with an invalid version has no stub to answer for it.
+            if is_valid_version(self._fixed_versions.get(root.name, "0")):
+                roots.add(root.label)
+        return sorted(roots)
+
+    def _resolve(self, problem: Problem) -> Resolution:
+        context = self._context
+        context.progress.step("Resolving")
+        with process.thread_pool(1) as pool:
+            pending_without_base = pool.submit(self._solve_without_base, problem)
+            try:
+                pins = self._solve(problem)
+            except NoSolutionError as error:
+                raise explain_conflict(context, self._needs, problem, error, self._solve) from error
+            first_pins = self._prefer_previous_versions(problem, pins)
+            refuse_unwanted(
+                problem.additions(first_pins),
+                lambda name: chain_to(name, first_pins, self._needs, self._recipe.name),
+                self._recipe.allow_cuda,
+            )
+            without_base = pending_without_base.result()
+            pins = self._raise_lagging_packages(problem, first_pins, without_base.pins)
+            packages = pool.submit(context.answers.locked_packages, pins, problem)
+            explainer = Explainer(context, self._needs, self._supplied, problem, pins)
+            resolution = explainer.explain(without_base)
+            return resolution.model_copy(update={"packages": packages.result()})
+
+    def _solve(self, problem: Problem) -> dict[str, Pin]:
+        """Run uv, asking the base about each sdist that does not state its requirements."""
+        for _ in range(MOST_SDISTS):
+            known = list(self._sdist_metadata.values())
+            try:
+                return self._context.uv.solve(replace(problem, known=known))
+            except NeedsMetadataError as sdist:
+                package = open_release(self._context, sdist.name, sdist.version)
+                metadata = metadata_of(self._context, package)
+                metadata = replace(metadata, name=sdist.name, version=sdist.version)
+                self._sdist_metadata[sdist.name, sdist.version] = metadata
+        names = ", ".join(sorted({name for name, _ in self._sdist_metadata}))
+        message = f"gave up after reading {MOST_SDISTS} sdists (of {names})"
+        raise RefusedError(message, "Pin them with `add`.")
+
+    def _prefer_previous_versions(self, problem: Problem, pins: dict[str, Pin]) -> dict[str, Pin]:
+        """Move the packages that must leave the base's version to where they went last time.
+
+        uv takes one preference for each name, and the first choice is the base's version.
+        """
+        previous = {}
+        solve_again = False
+        for name, pin in problem.additions(pins).items():
+            if version := self._previous_versions.get(name):
+                previous[name] = version
+                if version not in (pin.version, problem.preferences[name]):
+                    solve_again = True
+        if not solve_again:
+            return pins
+        return self._solve(replace(problem, preferences={**problem.preferences, **previous}))
+
+    def _raise_lagging_packages(
+        self, problem: Problem, pins: dict[str, Pin], pins_without_base: Pins
+    ) -> dict[str, Pin]:
+        """Raise the packages that uv left at an old version.
+
+        uv prefers the versions that the base has, and may pick a very old release of another
+        package to keep one of them. That price is worth paying only for a protected package, so
+        each lagging package is tried again with a lower bound.
+        """
+        root_names = self._needs.root_names
+        unwanted = set(unwanted_names(self._recipe.allow_cuda))
+        lagging = problem.lagging(pins, pins_without_base)
+        roots_first = sorted(lagging, key=lambda name: (name not in root_names, name))
+        lower_bounds: list[str] = []
+        for name in roots_first[:MOST_RETRIES]:
+            if name not in lagging:
+                continue
+            bound = f"{name}>={pins_without_base[name].public_version}"
+            attempt = replace(problem, constraints=[*problem.constraints, *lower_bounds, bound])
+            try:
+                found = self._prefer_previous_versions(attempt, self._solve(attempt))
+            except (RefusedError, BuildError):  # it really is held back, which the plan will say
+                continue
+            still_lagging = problem.lagging(found, pins_without_base)
+            if still_lagging < lagging and unwanted.isdisjoint(problem.additions(found)):
+                pins = found
+                lagging = still_lagging
+                lower_bounds.append(bound)
+        return pins
+
+    def _solve_without_base(self, problem: Problem) -> WithoutBase:
+        """Find what would come from the index if the base suited everyone."""
+        roots = [
+            line for line in problem.roots if Need.parse(line).name not in self._fixed_versions
+        ]
+        if not roots:
+            return WithoutBase({})
+        unhindered = replace(
+            problem,
+            roots=roots,
+            leaves=sorted({*problem.leaves, *unwanted_names(self._recipe.allow_cuda)}),
+            excludes=[*problem.excludes, *self._fixed_versions],
+            preferences=self._previous_versions | self._context.answers.preferred.newest,
+        )
+        direct_stubs = [stub for stub in problem.stubs if stub.name in self._needs.direct]
+        failure = ""
+        # The second try is for a base with ordinary packages that the index does not have.
+        for stubs in (direct_stubs, problem.stubs):
+            attempt = replace(unhindered, stubs=stubs)
+            try:
+                return WithoutBase(attempt.additions(self._solve(attempt)))
+            except (RefusedError, BuildError, InputError) as error:
+                failure = str(error).splitlines()[0]
+        return WithoutBase({}, failure)

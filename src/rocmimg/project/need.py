@@ -1,0 +1,123 @@
+"""One requirement, as a value that cannot change or lose a part on its way through the planner."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from packaging.markers import Marker
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from rocmimg.errors import InputError
+from rocmimg.probe.requirements import applies, parse_all, satisfies
+from rocmimg.secrets import redact
+from rocmimg.system.textfiles import plain_spaces
+
+
+@dataclass(frozen=True)
+class Need:
+    """A PEP 508 requirement. `str()` gives all of it; `label` gives the form for people.
+
+    The author's spelling of the name and the extras is kept. It goes back into pruned manifests,
+    and into the digests that locks store.
+    """
+
+    written_name: str
+    written_extras: frozenset[str] = frozenset()
+    specifier: SpecifierSet = field(default_factory=SpecifierSet)
+    #: Its origin, if that is not the index: the address after `@`.
+    url: str | None = None
+    marker: Marker | None = None
+
+    @classmethod
+    def parse(cls, text: str, place: str = "a requirement") -> Need:
+        """Read a requirement. If it is not one, the `InputError` names `place`."""
+        try:
+            return _parse(plain_spaces(text).strip())
+        except InvalidRequirement as error:
+            problem = str(error).splitlines()[0]
+            raise InputError(
+                f"{place}: {redact(text.strip())!r} is not a requirement ({problem})",
+                "Write it as pip would take it, such as name>=1.0.",
+            ) from None
+
+    @classmethod
+    def of(cls, requirement: Requirement) -> Need:
+        """Freeze a requirement that `packaging` has parsed."""
+        return cls(
+            requirement.name,
+            frozenset(requirement.extras),
+            requirement.specifier,
+            requirement.url,
+            requirement.marker,
+        )
+
+    @functools.cached_property
+    def name(self) -> str:
+        """The normalised name."""
+        return canonicalize_name(self.written_name)
+
+    @property
+    def extras(self) -> list[str]:
+        """The normalised extras, sorted."""
+        return sorted(canonicalize_name(extra) for extra in self.written_extras)
+
+    @property
+    def label(self) -> str:
+        """One spelling for each requirement, without its marker or credentials."""
+        text = self.name + _in_brackets(self.extras)
+        if self.url:
+            return f"{text} @ {redact(self.url)}"
+        return f"{text}{self.specifier}"
+
+    def __str__(self) -> str:
+        text = f"{self.written_name}{_in_brackets(sorted(self.written_extras))}{self.specifier}"
+        if self.url:
+            text += f" @ {self.url}"
+        if self.marker and self.url:
+            text += " "  # or the semicolon would be part of the address
+        if self.marker:
+            text += f"; {self.marker}"
+        return text
+
+    def applies(self, markers: Mapping[str, str], extras: Collection[str] = ()) -> bool:
+        """Say whether its marker holds in this environment, with any of these extras or none."""
+        return applies(self.marker, markers, extras)
+
+    def accepts(self, version: str, *, protected: bool = False) -> bool:
+        """Say whether a version is in its range. A protected pre-release counts as the release."""
+        return satisfies(version, self.specifier, protected=protected)
+
+    def unconditional(self) -> Need:
+        """Return it without its marker, once that is known to hold."""
+        return replace(self, marker=None)
+
+    def from_index(self, specifier: SpecifierSet | str = "") -> Need:
+        """Return it with this range, or any version, in place of its own range or address."""
+        return replace(self, specifier=SpecifierSet(str(specifier)), url=None)
+
+    def with_extras(self, extras: Iterable[str]) -> Need:
+        """Return it with these extras as well."""
+        return replace(self, written_extras=self.written_extras.union(extras))
+
+
+@functools.cache
+def _parse(text: str) -> Need:
+    return Need.of(Requirement(text))
+
+
+def _in_brackets(extras: list[str]) -> str:
+    return f"[{','.join(extras)}]" if extras else ""
+
+
+def needs_in(metadata_lines: Iterable[str]) -> list[Need]:
+    """Read a package's Requires-Dist lines. Like installers, this passes over invalid ones."""
+    return [Need.of(requirement) for requirement in parse_all(metadata_lines)]
+
+
+def by_name(lines: Iterable[str]) -> dict[str, Need]:
+    """Read a recipe's list of requirements. The last line for a name counts."""
+    return {need.name: need for need in map(Need.parse, lines)}
