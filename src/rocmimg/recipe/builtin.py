@@ -1,4 +1,4 @@
-"""Describes the built-in stacks. It reads their files without validating them, which would be slow to import."""
+"""Describes the built-in stacks, without the recipe's model, which is slow to import."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from rocmimg.system.textfiles import read_toml
 
 
 def describe_stacks() -> list[dict[str, Any]]:
-    """Each stack's name, archs, bases and description, and how far it was tested."""
+    """Return each stack's name, archs, bases and description, and how far it was tested."""
     stacks = []
     for name, path in resources.builtin_recipes().items():
         table = read_toml(path)

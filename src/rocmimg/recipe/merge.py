@@ -8,37 +8,49 @@ from packaging.utils import canonicalize_name
 
 from rocmimg.recipe.model import requirement_name
 
+#: A recipe, or a table in it, as TOML gives it.
+RawTable = dict[str, Any]
+
 ORIGINS = ("git", "path", "pypi", "url", "in-source")
+#: What a new origin makes void.
 _OF_AN_ORIGIN = (*ORIGINS, "rev", "submodules", "sha256", "subdirectory", "index")
+#: Lists that are given whole, and never added to.
+_WHOLE_LISTS = ("requirements", "packages", "requires")
 
 
-def merge(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """Tables merge and lists grow, so that changing one thing loses nothing else. Both tables are already valid."""
+def merge(under: RawTable, over: RawTable) -> RawTable:
+    """Lay `over` on `under`. Both are already valid.
+
+    Tables merge and lists grow, so that changing one thing loses nothing else.
+    """
     merged = {key: value for key, value in under.items() if key not in over.get("reset", ())}
     for key, value in over.items():
         old = merged.get(key)
         if key == "source" and old:
             merged[key] = _merge_source(old, value)
         elif key == "components" and old:
-            by_name = {canonicalize_name(entry["name"]): entry for entry in old}
-            for entry in value:
-                name = canonicalize_name(entry["name"])
-                by_name[name] = _merge_source(by_name.get(name, {}), entry)
-            merged[key] = list(by_name.values())
+            merged[key] = _merge_components(old, value)
         elif key in ("add", "override", "no-deps") and old:
             names = {requirement_name(line) for line in value}
             merged[key] = [line for line in old if requirement_name(line) not in names] + value
         elif isinstance(old, dict) and isinstance(value, dict):
             merged[key] = merge(old, value)
-        elif isinstance(old, list) and key not in ("requirements", "packages"):
+        elif isinstance(old, list) and key not in _WHOLE_LISTS:
             merged[key] = old + [item for item in value if item not in old]
         else:
             merged[key] = value
     return merged
 
 
-def _merge_source(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+def _merge_components(under: list[RawTable], over: list[RawTable]) -> list[RawTable]:
+    by_name = {canonicalize_name(entry["name"]): entry for entry in under}
+    for entry in over:
+        name = canonicalize_name(entry["name"])
+        by_name[name] = _merge_source(by_name.get(name, {}), entry)
+    return list(by_name.values())
+
+
+def _merge_source(under: RawTable, over: RawTable) -> RawTable:
     if any(key in over for key in ORIGINS):
         under = {key: value for key, value in under.items() if key not in _OF_AN_ORIGIN}
-    lists = {key: over[key] for key in ("requires",) if key in over}
-    return merge(under, over) | lists
+    return merge(under, over)

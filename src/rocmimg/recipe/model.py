@@ -16,6 +16,7 @@ from rocmimg.probe.seal import DISPLACING_VARIABLES
 
 
 def requirement_name(line: str) -> str:
+    """Return the normalised name in a requirement."""
     return canonicalize_name(Requirement(line).name)
 
 
@@ -68,6 +69,8 @@ Size = Annotated[str, _matching(r"[0-9]+[kmgKMG]", "a size such as 32g")]
 
 
 class Table(BaseModel):
+    """A table of a recipe. Its keys have dashes, and an unknown one is an error."""
+
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -213,7 +216,8 @@ class Settings(Table):
     apt: list[AptName] = []
     """Debian packages to install first."""
     flash_attn: Literal["triton", "base", "none"] | None = None
-    """Build its Triton-AMD backend, insist on the base's, or go without. By default, the base's if there is one."""
+    """Build its Triton-AMD backend, insist on the base's, or go without. By default, the base's
+    if there is one."""
     imports: list[ImportName] = []
     """Modules, or module:symbol, that must import."""
     gpu_imports: list[ImportName] = []

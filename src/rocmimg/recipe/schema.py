@@ -11,7 +11,9 @@ from rocmimg.recipe import model
 
 
 def json_schema() -> dict[str, Any]:
-    schema, docstrings = model.Recipe.model_json_schema(), _field_docstrings()
+    """Return the schema, with each key's docstring as its description."""
+    schema = model.Recipe.model_json_schema()
+    docstrings = _field_docstrings()
     for name, table in {"Recipe": schema, **schema["$defs"]}.items():
         for owner in reversed(getattr(model, name).__mro__):
             for key, text in docstrings.get(owner.__name__, {}).items():
@@ -20,15 +22,17 @@ def json_schema() -> dict[str, Any]:
 
 
 def _field_docstrings() -> dict[str, dict[str, str]]:
-    """By class and key. pydantic can read them too, but it would do so at every start of the tool."""
-    return {
-        table.name: {
-            ast.unparse(field.target).replace("_", "-"): inspect.cleandoc(
-                ast.literal_eval(after.value)
-            )
-            for field, after in itertools.pairwise(table.body)
-            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
-        }
-        for table in ast.parse(inspect.getsource(model)).body
-        if isinstance(table, ast.ClassDef)
-    }
+    """Return the docstrings by class and key.
+
+    pydantic can read them too, but it would do so at every start of the tool.
+    """
+    docstrings: dict[str, dict[str, str]] = {}
+    for table in ast.parse(inspect.getsource(model)).body:
+        if not isinstance(table, ast.ClassDef):
+            continue
+        docstrings[table.name] = {}
+        for field, after in itertools.pairwise(table.body):
+            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
+                key = ast.unparse(field.target).replace("_", "-")
+                docstrings[table.name][key] = " ".join(ast.literal_eval(after.value).split())
+    return docstrings

@@ -1,0 +1,123 @@
+"""Checks a recipe, and reports all its problems at once, each by its key."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+
+from rocmimg.errors import InputError, nearest
+from rocmimg.recipe import model
+from rocmimg.recipe.merge import ORIGINS, RawTable
+from rocmimg.recipe.model import Recipe, requirement_name
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
+_TABLES: dict[str, type[model.Table]] = {
+    "source": model.Source,
+    "components": model.Component,
+    "patches": model.Patch,
+    "shell": model.Shell,
+    "torch": model.Torch,
+    "run": model.Run,
+    "smoke": model.Smoke,
+}
+
+
+def raise_problems(label: str, problems: Sequence[str]) -> None:
+    """Raise one `InputError` for all the problems of the file `label`, if there are any."""
+    if problems:
+        lines = "".join(f"\n  {problem}" for problem in problems)
+        message = f"{label} has {len(problems)} problem(s):{lines}"
+        raise InputError(message, "docs/recipes.md describes every key.")
+
+
+def validated(table: RawTable, label: str, known_problems: Sequence[str] = ()) -> Recipe:
+    """Check each key of a table on its own, and return the recipe."""
+    problems = list(known_problems)
+    try:
+        recipe = Recipe.model_validate(table)
+    except ValidationError as error:
+        for details in error.errors():
+            if text := _describe_error(details, table):
+                problems.append(text)
+        raise_problems(label, problems)
+        raise
+    keys = _keys(Recipe)
+    for settings in (recipe, *recipe.arch.values()):
+        for key in settings.reset:
+            if key not in keys:
+                problems.append(f"reset: {key!r} is not a key.{nearest(key, keys)}")
+    raise_problems(label, problems)
+    return recipe
+
+
+def _keys(table: type[model.Table]) -> list[str]:
+    return [name.replace("_", "-") for name in table.model_fields]
+
+
+def _describe_error(details: ErrorDetails, table: RawTable) -> str | None:
+    place = [part for part in details["loc"] if part != "[key]"]
+    if place[0] == "base":
+        # It is a table or a string. pydantic reports on both; only the one that was meant counts.
+        is_about_a_table = str(place[1]).startswith("dict")
+        if is_about_a_table != isinstance(table["base"], dict):
+            return None
+        del place[1]
+    message = details["msg"].removeprefix("Value error, ")
+    if details["type"] == "extra_forbidden":
+        message = f"unknown key.{_suggestion(place)}"
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)
+    return f"{path.removeprefix('.')}: {message}"
+
+
+def _suggestion(place: list[int | str]) -> str:
+    """Say what may have been meant by the unknown key at the end of `place`."""
+    key = str(place[-1])
+    for part in reversed(place[:-1]):
+        if isinstance(part, str) and part in _TABLES:
+            if key in _keys(Recipe):
+                return " Top-level keys must come before the first [table]."
+            return nearest(key.lower(), _keys(_TABLES[part]))
+    owner = Recipe if len(place) == 1 else model.Settings
+    return nearest(key.lower(), _keys(owner))
+
+
+def contradictions(recipe: Recipe) -> Iterator[str]:
+    """Yield the problems between the keys of a recipe that has been merged."""
+    yield from _source_problems("source", recipe.source)
+    for entry in recipe.components:
+        yield from _source_problems(f"components.{entry.name}", entry)
+    names = [entry.name for entry in recipe.components]
+    for name, count in sorted(Counter(names).items()):
+        if count > 1:
+            yield f"components: {name} is given twice"
+    for number, patch in enumerate(recipe.patches):
+        for problem in _patch_problems(patch, names):
+            yield f"patches[{number}]: {problem}"
+    wanted = {requirement_name(line) for line in (*recipe.add, *recipe.no_deps)}
+    for name in sorted({*recipe.drop, *recipe.remove} & {*wanted, *names, *recipe.keep}):
+        yield f"{name} is both asked for and dropped or removed"
+    for name in recipe.unset:
+        if name in recipe.env:
+            yield f"{name} is in both env and unset"
+
+
+def _source_problems(place: str, source: model.Source | None) -> Iterator[str]:
+    given = source.model_dump(by_alias=True, exclude_none=True) if source else {}
+    if len(given.keys() & set(ORIGINS)) != 1:
+        yield f"{place}: give exactly one of git, path, pypi and url"
+    elif ("git" in given) != ("rev" in given):
+        yield f"{place}: `git` and `rev` go together"
+
+
+def _patch_problems(patch: model.Patch, components: list[str]) -> Iterator[str]:
+    if bool(patch.file) == bool(patch.in_source):
+        yield "give exactly one of file and in-source"
+    if patch.component and patch.directory:
+        yield "give at most one of component and directory"
+    if patch.component and patch.component not in components:
+        yield f"there is no component {patch.component!r}.{nearest(patch.component, components)}"
