@@ -15,10 +15,12 @@ def hide(value: str | None) -> None:
 
 
 def redact(text: str) -> str:
+    """Return text with known secrets, and logins in addresses, replaced by stars."""
     for value in tuple(_known):
         text = text.replace(value, "***")
     return _URL_CREDENTIALS.sub("***@", text)
 
 
 def without_credentials(url: str) -> str:
+    """Return an address without its login. An ssh address keeps its user, which is no secret."""
     return url if url.startswith("ssh://") else _URL_CREDENTIALS.sub("", url)

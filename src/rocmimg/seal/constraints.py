@@ -13,49 +13,59 @@ CUDA_BLOCKED = "0+cuda.build.blocked"
 ALIAS = "triton"
 
 
-def triton_slot(versions: Mapping[str, str]) -> str | None:
-    """The installed distribution that provides triton/."""
+def installed_triton(versions: Mapping[str, str]) -> str | None:
+    """Return the name of the distribution that provides triton/, if there is one."""
     return next((name for name in load_policy().triton_names if name in versions), None)
 
 
 def alias_version(versions: Mapping[str, str]) -> str | None:
-    """The version for a metadata-only `triton`, if Triton is installed under another name."""
-    name = triton_slot(versions)
-    if name in (None, ALIAS):
+    """Return a version for a metadata-only `triton`, if Triton is installed under another name."""
+    name = installed_triton(versions)
+    if name is None or name == ALIAS:
         return None
-    version = versions[str(name)]
+    version = versions[name]
     return version if "+" in version else f"{version}+rocm"
 
 
 def is_valid_version(version: str) -> bool:
+    """Say whether installers can read a version. Those of Debian's packages may be invalid."""
     try:
         Version(version)
-    except InvalidVersion:  # Debian's packages may have these
+    except InvalidVersion:
         return False
     return True
 
 
 def pins(versions: Mapping[str, str], protected: Collection[str]) -> dict[str, str]:
-    """From distribution metadata: `pip freeze` and `__version__` both spell ROCm builds wrongly."""
+    """Return the version to which each protected name is held.
+
+    `versions` must come from distribution metadata: `pip freeze` and `__version__` both spell
+    ROCm builds wrongly.
+    """
     found = {name: versions[name] for name in sorted(protected) if is_valid_version(versions[name])}
-    return found | ({ALIAS: alias} if (alias := alias_version(versions)) else {})
-
-
-def denied(installed: Collection[str]) -> dict[str, str]:
-    policy = load_policy()
-    return {
-        name: CUDA_BLOCKED
-        for name in sorted({*policy.base_only_names, *policy.cuda_only})
-        if name not in installed
-    }
+    if alias := alias_version(versions):
+        found[ALIAS] = alias
+    return found
 
 
 def constraint_lines(versions: Mapping[str, str], protected: Collection[str]) -> list[str]:
-    exact = pins(versions, protected)
-    return [f"{name}=={version}" for name, version in (exact | denied({*versions, *exact})).items()]
+    """Return the pins, and then a block on each CUDA build that is not installed."""
+    policy = load_policy()
+    held = pins(versions, protected)
+    for name in sorted({*policy.base_only_names, *policy.cuda_only}):
+        if name not in versions:
+            held.setdefault(name, CUDA_BLOCKED)
+    return [f"{name}=={version}" for name, version in held.items()]
 
 
 def constraints_text(versions: Mapping[str, str], protected: Collection[str]) -> str:
-    """Without the seal's alias, the pin on `triton` makes installers refuse rather than overwrite."""
-    header = f"# Written by rocmimg. Protected packages are pinned; {CUDA_BLOCKED} keeps a CUDA build out."
+    """Return a constraints file.
+
+    Used without the seal's alias, its pin on `triton` makes installers refuse rather than
+    overwrite.
+    """
+    header = (
+        "# Written by rocmimg. Protected packages are pinned; "
+        f"{CUDA_BLOCKED} keeps a CUDA build out."
+    )
     return "\n".join([header, *constraint_lines(versions, protected), ""])

@@ -19,6 +19,8 @@ from rocmimg.system.textfiles import parse_toml
 
 @dataclass(frozen=True)
 class Seal:
+    """The files that seal an environment."""
+
     #: Whole contents, by absolute path.
     files: dict[str, str]
     #: What the `seal` check looks for.
@@ -28,64 +30,60 @@ class Seal:
 def make_seal(
     inventory: Inventory, versions: Mapping[str, str], protected: Collection[str], state: Path
 ) -> Seal:
-    """`versions` is the whole installed set that it seals; `state` is a folder of our own."""
+    """Return the seal for an environment that will hold `versions`. `state` is our folder there."""
     settings = inventory.installer_settings
     if settings.pip_file == os.devnull or "UV_NO_CONFIG" in settings.variables:
-        hint = "Unset PIP_CONFIG_FILE and UV_NO_CONFIG."
-        raise InputError(
-            "the installers are told to read no settings, so they cannot be sealed", hint
-        )
-    lines, exact = (
-        constraints.constraint_lines(versions, protected),
-        constraints.pins(versions, protected),
-    )
-    text, own_file = (
-        constraints.constraints_text(versions, protected),
-        str(state / "constraints.txt"),
-    )
-    pinned = lines[: len(exact)]
+        message = "the installers are told to read no settings, so they cannot be sealed"
+        raise InputError(message, "Unset PIP_CONFIG_FILE and UV_NO_CONFIG.")
+    lines = constraints.constraint_lines(versions, protected)
+    pins = constraints.pins(versions, protected)
+    pin_lines = lines[: len(pins)]
+    own_file = str(state / "constraints.txt")
 
-    files = {own_file: text}
-    files[settings.pip_file] = _pip_settings(settings, own_file, exact)
-    files[settings.uv_file] = _uv_settings(settings, lines, exact)
+    files = {
+        own_file: constraints.constraints_text(versions, protected),
+        settings.pip_file: _pip_settings(settings, own_file, pins),
+        settings.uv_file: _uv_settings(settings, lines, pins),
+    }
     required = {
-        own_file: pinned,
+        own_file: pin_lines,
         settings.pip_file: [own_file, "no-binary"],
-        settings.uv_file: pinned,
+        settings.uv_file: pin_lines,
     }
     # The variable goes before pip.conf, so the pins must also be in the file that it names.
-    for path in settings.variables.get("PIP_CONSTRAINT", "").split()[:1]:
-        if path != own_file:
-            files[path], required[path] = (
-                _with_pins(settings.contents.get(path, ""), lines),
-                pinned,
-            )
+    named = settings.variables.get("PIP_CONSTRAINT", "").split()
+    if named and named[0] != own_file:
+        existing = settings.contents.get(named[0], "").splitlines()
+        files[named[0]] = "".join(f"{line}\n" for line in _merged(existing, lines))
+        required[named[0]] = pin_lines
     if alias := constraints.alias_version(versions):
-        # Its RECORD lists only itself, so uninstalling it leaves the real Triton alone.
         info = f"{constraints.ALIAS}-{alias}.dist-info"
-        metadata = f"Metadata-Version: 2.1\nName: {constraints.ALIAS}\nVersion: {alias}\n"
-        contents = {
-            "METADATA": f"{metadata}Summary: Stands for {constraints.triton_slot(versions)}\n",
-            "INSTALLER": "rocmimg\n",
-        }
-        contents["WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        contents["RECORD"] = "".join(f"{info}/{name},,\n" for name in (*contents, "RECORD"))
-        files |= {
-            f"{inventory.site_packages}/{info}/{name}": content
-            for name, content in contents.items()
-        }
-        required[f"{inventory.site_packages}/{info}/METADATA"] = [metadata]
+        headers = f"Metadata-Version: 2.1\nName: {constraints.ALIAS}\nVersion: {alias}\n"
+        summary = f"Summary: Stands for {constraints.installed_triton(versions)}\n"
+        for name, content in _alias_files(info, headers + summary).items():
+            files[f"{inventory.site_packages}/{info}/{name}"] = content
+        required[f"{inventory.site_packages}/{info}/METADATA"] = [headers]
     return Seal(files, {"files": required, "variables": settings.variables})
 
 
+def _alias_files(info: str, metadata: str) -> dict[str, str]:
+    """Its RECORD lists only itself, so uninstalling the alias leaves the real Triton alone."""
+    files = {
+        "METADATA": metadata,
+        "INSTALLER": "rocmimg\n",
+        "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    files["RECORD"] = "".join(f"{info}/{name},,\n" for name in (*files, "RECORD"))
+    return files
+
+
 def _is_replaced(line: str, names: Collection[str]) -> bool:
-    """Whether an existing constraint gives way to ours: an older pin, or a block on something now installed."""
+    """Say whether an existing constraint gives way: an older pin, or an older block of ours."""
     try:
-        return Need.parse(line.partition(" #")[0]).name in names or line.endswith(
-            constraints.CUDA_BLOCKED
-        )
+        need = Need.parse(line.partition(" #")[0])
     except InputError:  # a comment or an option, which is not ours to judge
         return False
+    return need.name in names or line.endswith(constraints.CUDA_BLOCKED)
 
 
 def _merged(existing: list[str], lines: list[str]) -> list[str]:
@@ -93,39 +91,32 @@ def _merged(existing: list[str], lines: list[str]) -> list[str]:
     return [line for line in existing if not _is_replaced(line, names)] + lines
 
 
-def _with_pins(existing: str, lines: list[str]) -> str:
-    return "".join(f"{line}\n" for line in _merged(existing.splitlines(), lines))
+def _read_pip_files(settings: InstallerSettings, *paths: str) -> configparser.RawConfigParser:
+    parser = configparser.RawConfigParser(strict=False)
+    for path in paths:
+        try:
+            parser.read_string(settings.contents.get(path, ""), path)
+        except configparser.Error as error:
+            message = f"cannot read pip's settings in {path}"
+            raise InputError(message, "Correct that file.") from error
+    return parser
 
 
 def _pip_settings(settings: InstallerSettings, own_file: str, protected: Collection[str]) -> str:
-    def parsed(*paths: str) -> configparser.RawConfigParser:
-        parser = configparser.RawConfigParser(strict=False)
-        for path in paths:
-            try:
-                parser.read_string(settings.contents.get(path, ""), path)
-            except configparser.Error as error:
-                raise InputError(
-                    f"cannot read pip's settings in {path}", "Correct that file."
-                ) from error
-        return parser
-
-    effective, ours = (
-        parsed(*settings.lower_pip_files, settings.pip_file),
-        parsed(settings.pip_file),
-    )
+    effective = _read_pip_files(settings, *settings.lower_pip_files, settings.pip_file)
+    ours = _read_pip_files(settings, settings.pip_file)
     if not ours.has_section("install"):
         ours.add_section("install")
-    for option, values in (("constraint", [own_file]), ("no-binary", protected)):
+
+    def extend(option: str, values: Collection[str], separator: str) -> None:
         # Ours hides the value of every lower file and section, so it has to repeat it.
-        old = effective.get(
-            "install", option, fallback=effective.get("global", option, fallback="")
-        )
-        separator = "," if option == "no-binary" else " "
-        ours.set(
-            "install",
-            option,
-            separator.join(dict.fromkeys([*old.replace(separator, " ").split(), *values])),
-        )
+        old = effective.get("global", option, fallback="")
+        old = effective.get("install", option, fallback=old)
+        combined = dict.fromkeys([*old.replace(separator, " ").split(), *values])
+        ours.set("install", option, separator.join(combined))
+
+    extend("constraint", [own_file], " ")
+    extend("no-binary", protected, ",")
     output = io.StringIO()
     ours.write(output)
     return output.getvalue()
@@ -147,5 +138,11 @@ def _uv_settings(settings: InstallerSettings, lines: list[str], protected: Colle
 
 
 def unset_hook(values: Mapping[str, str]) -> str:
-    """A .pth line. A Dockerfile cannot unset a variable, and `docker exec` skips entrypoints."""
-    return f"import os; [os.environ.pop(k) for k, v in {dict(values)!a}.items() if os.environ.get(k) == v]\n"
+    """Return a .pth line that hides these variables from Python while they have these values.
+
+    A Dockerfile cannot unset a variable, and `docker exec` skips entrypoints.
+    """
+    return (
+        f"import os; [os.environ.pop(k) for k, v in {dict(values)!a}.items() "
+        "if os.environ.get(k) == v]\n"
+    )

@@ -1,4 +1,4 @@
-"""Runs git: on a repository elsewhere, to fetch one commit, and on the user's folder, to read it."""
+"""Runs git: to fetch one commit of a repository elsewhere, and to read the user's folder."""
 
 from __future__ import annotations
 
@@ -19,6 +19,11 @@ from rocmimg.system.settings import silence_limit
 #: A hook or a CI job may have pointed these at another repository.
 _NOT_INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_CEILING_DIRECTORIES")
 _SUBMODULE_MODE = "160000"
+#: The output of `git describe --long`, for a tag that is a version.
+_DESCRIPTION = re.compile(
+    r"v?(?P<tag>\d+(?:\.\d+)*(?:(?:a|b|rc)\d+)?(?:\.post\d+)?)"
+    r"-(?P<distance>\d+)-(?P<commit>g\w{7})\w*"
+)
 
 
 def _git(
@@ -31,20 +36,22 @@ def _git(
     env |= {"GIT_TERMINAL_PROMPT": "0", **variables}
     # A small fetch is otherwise unpacked object by object, which reports no progress to a pipe.
     settings = ["-c", "core.autocrlf=false", "-c", "fetch.unpackLimit=1"]
-    return process.watch(
-        ["git", *settings, *arguments], on_line, silence=silence_limit(), cwd=folder, env=env
-    )
+    command = ["git", *settings, *arguments]
+    return process.watch(command, on_line, silence=silence_limit(), cwd=folder, env=env)
 
 
 @dataclass(frozen=True)
 class Remote:
-    """A repository at an address. Commands ask for --progress, so that a slow server is told from a dead one."""
+    """A repository at an address.
+
+    Commands ask for --progress, so that a slow server can be told from a dead one.
+    """
 
     url: str
     progress: Progress
 
     def resolve(self, rev: str) -> str:
-        """The full id of a branch, a tag or a shortened id."""
+        """Return the full id of a branch, a tag or a shortened id."""
         if re.fullmatch(r"[0-9a-fA-F]{40}", rev):
             return rev.lower()
         self.progress.step(f"Looking up {rev} in {without_credentials(self.url)}")
@@ -55,9 +62,8 @@ class Remote:
                 if name in refs:
                     return refs[name]
             if not re.fullmatch(r"[0-9a-fA-F]{7,39}", rev):
-                raise InputError(
-                    f"{redact(self.url)} has no branch or tag {rev!r}", "Correct `rev`."
-                )
+                message = f"{redact(self.url)} has no branch or tag {rev!r}"
+                raise InputError(message, "Correct `rev`.")
             self._start(folder)
             return self._find_in_history(folder, rev)
 
@@ -69,17 +75,16 @@ class Remote:
             self._find_in_history(folder, commit)  # some servers hand out only whole branches
         self._must(folder, "checkout", "--progress", "--detach", commit)
         if submodules:
+            update = ["submodule", "update", "--progress", "--init", "--recursive"]
             # Only a repository on this machine may name submodules on this machine.
-            local = (
-                ["-c", "protocol.file.allow=always"] if self.url.startswith(("/", "file:")) else []
-            )
-            update = [*local, "submodule", "update", "--progress", "--init", "--recursive"]
+            if self.url.startswith(("/", "file:")):
+                update = ["-c", "protocol.file.allow=always", *update]
             if self._try(folder, *update, "--depth=1").status:
                 self._must(folder, *update)
         shutil.rmtree(folder / ".git")  # it holds the address, credentials included
 
     def version_of(self, commit: str) -> str:
-        """A version from the tag that is nearest to the commit."""
+        """Return a version from the tag that is nearest to the commit."""
         self.progress.step(f"Reading the tags of {without_credentials(self.url)}")
         with storage.scratch() as folder:
             self._start(folder)
@@ -88,14 +93,12 @@ class Remote:
 
     def _start(self, folder: Path) -> None:
         self._must(folder, "init", "--quiet")
-        self._must(
-            folder, "remote", "add", "origin", self.url
-        )  # relative submodule addresses start from it
+        # Relative addresses of submodules start from it.
+        self._must(folder, "remote", "add", "origin", self.url)
 
     def _find_in_history(self, folder: Path, rev: str) -> str:
-        self._must(
-            folder, "fetch", "--progress", "--tags", "origin", "+refs/heads/*:refs/remotes/origin/*"
-        )
+        every_branch = "+refs/heads/*:refs/remotes/origin/*"
+        self._must(folder, "fetch", "--progress", "--tags", "origin", every_branch)
         found = self._try(folder, "rev-parse", "--verify", "--quiet", f"{rev}^{{commit}}")
         if found.status:
             raise InputError(f"{redact(self.url)} has no commit {rev}", "Correct `rev`.")
@@ -110,52 +113,57 @@ class Remote:
     def _must(self, folder: Path, *arguments: str) -> str:
         done = self._try(folder, *arguments)
         if done.status:
-            hint = "Check the address, the network and your git credentials; --source takes a local copy."
-            raise ServiceError(f"cannot fetch {redact(self.url)}:\n{done.last_words(5)}", hint)
+            raise ServiceError(
+                f"cannot fetch {redact(self.url)}:\n{done.last_words(5)}",
+                "Check the address, the network and your git credentials; "
+                "--source takes a local copy.",
+            )
         return done.stdout
 
 
 def head(folder: Path) -> str | None:
-    """The commit of a working folder, if it has one."""
+    """Return the commit of a working folder, if it has one."""
     if not shutil.which("git"):
         return None
     return _git(folder, "rev-parse", "--verify", "--quiet", "HEAD").stdout.strip() or None
 
 
 def described_version(folder: Path, rev: str = "HEAD") -> str | None:
-    """A version from the nearest tag."""
-    tags = ["--tags", "--long", "--match=v[0-9]*", "--match=[0-9]*"]
-    text = _git(folder, "describe", *tags, rev).stdout if shutil.which("git") else ""
-    match = re.fullmatch(
-        r"v?(\d+(?:\.\d+)*(?:(?:a|b|rc)\d+)?(?:\.post\d+)?)-(\d+)-(g\w{7})\w*", text.strip()
-    )
+    """Return a version from the nearest tag, if there is one."""
+    if not shutil.which("git"):
+        return None
+    options = ["--tags", "--long", "--match=v[0-9]*", "--match=[0-9]*"]
+    match = _DESCRIPTION.fullmatch(_git(folder, "describe", *options, rev).stdout.strip())
+    if not match:
+        return None
+    if match["distance"] == "0":
+        return match["tag"]
     # The distance goes in the local part, so that pins on the tagged release still match.
-    return (match[1] if match[2] == "0" else f"{match[1]}+{match[2]}.{match[3]}") if match else None
+    return f"{match['tag']}+{match['distance']}.{match['commit']}"
 
 
 def apply(patch: Path, folder: Path) -> process.Completed:
+    """Apply a patch to a folder, which need not be a repository."""
     # Inside another repository, git would skip every file and still succeed.
-    return _git(
-        folder, "apply", "--whitespace=nowarn", patch, GIT_CEILING_DIRECTORIES=str(folder.parent)
-    )
+    ceiling = str(folder.parent)
+    return _git(folder, "apply", "--whitespace=nowarn", patch, GIT_CEILING_DIRECTORIES=ceiling)
 
 
 def working_files(folder: Path, repository: Path) -> tuple[list[str], set[str]]:
-    """The paths in a folder of `repository` that are tracked or not ignored, and which of them are submodules."""
+    """Return the paths in `folder` that are tracked or not ignored, and which are submodules."""
     done = _git(folder, "ls-files", "-z", "-t", "--stage", "--others", "--exclude-standard")
     if done.status:
         hint = "Repair the repository, or give --source a copy that has no .git."
         if "safe.directory" in done.stderr:
-            # We do not pass that setting ourselves: it lets the owner's git configuration run programs as this user.
-            trust = shlex.join(
-                ["git", "config", "--global", "--add", "safe.directory", str(repository)]
-            )
+            # We do not pass that setting ourselves: it lets the owner's git configuration run
+            # programs as this user.
+            trust = f"git config --global --add safe.directory {shlex.quote(str(repository))}"
             hint = f"Run rocmimg as the repository's owner or, if you trust them, run `{trust}`."
         reason = done.stderr.strip().partition("\n")[0]
-        raise InputError(
-            f"git cannot list {folder}, so its ignored files cannot be kept out: {reason}", hint
-        )
-    names, submodules = [], set()
+        message = f"git cannot list {folder}, so its ignored files cannot be kept out: {reason}"
+        raise InputError(message, hint)
+    names = []
+    submodules = set()
     for entry in filter(None, done.stdout.split("\0")):
         if entry.startswith("? "):  # untracked
             names.append(entry[2:])

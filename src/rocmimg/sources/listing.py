@@ -35,6 +35,7 @@ NEVER_LISTED = {
 
 
 def ignore_spec(patterns: Sequence[str]) -> GitIgnoreSpec:
+    """Compile patterns in the syntax of .gitignore."""
     from pathspec import GitIgnoreSpec
 
     try:
@@ -46,7 +47,7 @@ def ignore_spec(patterns: Sequence[str]) -> GitIgnoreSpec:
 
 
 def folders_of(paths: Iterable[str]) -> set[str]:
-    """Every folder that these relative paths pass through."""
+    """Return every folder that these relative paths pass through."""
     folders: set[str] = set()
     for path in paths:
         while (path := path.rpartition("/")[0]) and path not in folders:
@@ -55,15 +56,16 @@ def folders_of(paths: Iterable[str]) -> set[str]:
 
 
 def all_files(root: Path) -> Iterator[str]:
-    """The files of a fetched tree, in which nothing is ignored."""
+    """Yield the files of a fetched tree, in which nothing is ignored."""
     return _walk(root, "", None)
 
 
 def working_files(root: Path, progress: Progress) -> Iterator[str]:
-    """The files of a user's folder that git tracks, or would track.
+    """Yield the files of a user's folder that git tracks, or would track.
 
-    Inside a repository only git can tell: it knows the user's own ignore files, and which files are tracked although a
-    pattern matches them. If it will not say, guessing could put an ignored `.env` into the image, so that is an error.
+    Inside a repository only git can tell: it knows the user's own ignore files, and which files are
+    tracked although a pattern matches them. If it will not say, that is an error, since a guess
+    could put an ignored `.env` into the image.
     """
     repository = _enclosing_repository(root)
     if repository is None:
@@ -77,36 +79,38 @@ def working_files(root: Path, progress: Progress) -> Iterator[str]:
     if not names or names == ["./"]:
         if repository != root:
             progress.warn(
-                f"{repository} leaves all of {root} out of git, so only the .gitignore files in it apply."
+                f"{repository} leaves all of {root} out of git, "
+                "so only the .gitignore files in it apply."
             )
         yield from _walk(root, "", ())
         return
 
-    # git still lists what it tracked in a folder that has since been replaced by a link.
-    links = sorted(folder for folder in folders_of(names) if (root / folder).is_symlink())
-    for link in links:
-        progress.warn(
-            f"{root / link} is now a link, so the files that git tracks under it stay out of the image."
-        )
-    environments = [
-        name.removesuffix("/pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg")
-    ]
-    left_out, cache = (
-        tuple(f"{folder}/" for folder in (*links, *environments)),
-        storage.cache_root(),
-    )
+    left_out = tuple(f"{folder}/" for folder in _folders_to_leave_out(root, names, progress))
+    cache = storage.cache_root()
     for name in names:
         path = root / name
         if name.startswith(left_out) or path.is_relative_to(cache):
             continue
+        is_untracked_repository = name.endswith("/")
         if path.is_symlink() or path.is_file():
             yield name
-        elif name in submodules or name.endswith(
-            "/"
-        ):  # the latter is a repository that is not tracked
-            yield from (
-                f"{name.rstrip('/')}/{inner}" for inner in _inner_repository(path, root, progress)
+        elif name in submodules or is_untracked_repository:
+            for inner in _inner_repository(path, root, progress):
+                yield f"{name.rstrip('/')}/{inner}"
+
+
+def _folders_to_leave_out(root: Path, names: list[str], progress: Progress) -> Iterator[str]:
+    """Yield virtual environments, and links under which git still lists what it once tracked."""
+    for folder in sorted(folders_of(names)):
+        if (root / folder).is_symlink():
+            progress.warn(
+                f"{root / folder} is now a link, "
+                "so the files that git tracks under it stay out of the image."
             )
+            yield folder
+    for name in names:
+        if name.endswith("/pyvenv.cfg"):
+            yield name.removesuffix("/pyvenv.cfg")
 
 
 def _inner_repository(path: Path, root: Path, progress: Progress) -> Iterator[str]:
@@ -116,19 +120,21 @@ def _inner_repository(path: Path, root: Path, progress: Progress) -> Iterator[st
         return _walk(path, "", ())
     command = shlex.join(["git", "-C", str(root), "submodule", "update", "--init", "--recursive"])
     progress.warn(
-        f"the submodule {path} is not checked out, so the image lacks it. To get it, run `{command}`."
+        f"the submodule {path} is not checked out, so the image lacks it. "
+        f"To get it, run `{command}`."
     )
     return iter(())
 
 
 def _enclosing_repository(root: Path) -> Path | None:
-    """The nearest folder with a .git. Like git, this stops at the edge of the file system."""
+    """Return the nearest folder with a .git. Like git, stop at the edge of the file system."""
     root = root.resolve()
     for folder in (root, *root.parents):
         marker = folder / ".git"
-        if marker.is_file() or (
-            marker.is_dir() and (not os.access(marker, os.X_OK) or (marker / "HEAD").exists())
-        ):
+        if marker.is_file():
+            return folder
+        # One that we may not enter counts too, so that git gets to say why.
+        if marker.is_dir() and (not os.access(marker, os.X_OK) or (marker / "HEAD").exists()):
             return folder
         if folder.parent.stat().st_dev != folder.stat().st_dev:
             break
@@ -148,11 +154,12 @@ def _walk(folder: Path, prefix: str, ignores: Ignores | None) -> Iterator[str]:
             if not is_folder:
                 if entry.is_symlink() or entry.is_file():
                     yield name
-            elif (
-                not os.path.exists(f"{entry.path}/pyvenv.cfg")
-                and Path(entry.path) != storage.cache_root()
-            ):
+            elif not _is_environment_or_cache(Path(entry.path)):
                 yield from _walk(Path(entry.path), name, ignores)
+
+
+def _is_environment_or_cache(folder: Path) -> bool:
+    return os.path.exists(folder / "pyvenv.cfg") or folder == storage.cache_root()
 
 
 def _is_ignored(name: str, ignores: Ignores) -> bool:

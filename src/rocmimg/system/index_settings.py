@@ -5,6 +5,7 @@ from __future__ import annotations
 import configparser
 import json
 import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -29,137 +30,157 @@ _UV_PASSED_ON = ("UV_INDEX_STRATEGY", "UV_INSECURE_HOST", "UV_HTTP_TIMEOUT", "UV
 
 
 @dataclass(frozen=True)
+class _Indexes:
+    """What one source of settings says. An entry is an address, or `name=address`."""
+
+    default: str | None = None
+    extra: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
 class HostSettings:
+    """How this machine reaches package indexes. Planning and the build both use it."""
+
     #: None leaves the choice to uv.
     default_index: str | None = None
     extra_indexes: tuple[str, ...] = ()
     ca_bundle: str | None = None
+    #: Proxies, uv's network settings, and the logins for named indexes.
     variables: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def discover(cls) -> HostSettings:
-        """Variables go before uv's files, and those before pip's."""
-        env, files = os.environ, _pip_indexes() | _uv_indexes()
-        default = (
-            env.get("UV_DEFAULT_INDEX")
-            or env.get("UV_INDEX_URL")
-            or env.get("PIP_INDEX_URL")
-            or files.get("default")
-        )
-        extras = (
-            env.get("UV_INDEX")
-            or env.get("UV_EXTRA_INDEX_URL")
-            or env.get("PIP_EXTRA_INDEX_URL")
-            or files.get("extra")
-        )
+        """Read the settings. Variables go before uv's files, and those before pip's."""
+        default = None
+        extra: Sequence[str] = ()
+        for source in (_indexes_in_variables(), *_indexes_in_uv_files(), _indexes_in_pip_files()):
+            default = default or source.default
+            extra = extra or source.extra
         # A folder on this machine cannot be reached from inside a build.
-        remote = tuple(
-            url for url in (extras or "").split() if "http://" in url or "https://" in url
-        )
-        bundle = next(
-            filter(None, map(env.get, ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"))), None
-        )
-        if bundle and not os.path.isfile(bundle):
-            raise InputError(
-                f"the CA bundle {bundle} does not exist", "Correct or unset SSL_CERT_FILE."
-            )
-        variables = {name: env[name] for name in (*_PASSED_ON, *_UV_PASSED_ON) if env.get(name)}
-        for name, value in env.items():
-            if name.startswith("UV_INDEX_") and name.endswith(("_USERNAME", "_PASSWORD")):
-                variables[name] = value
-                secrets.hide(value if name.endswith("_PASSWORD") else None)
-        for url in filter(None, (default, *remote, *variables.values())):
+        remote = tuple(url for url in extra if "http://" in url or "https://" in url)
+        variables = _variables_to_pass_on()
+        for url in (default or "", *remote, *variables.values()):
             if "://" in url:
                 secrets.hide(urlsplit(url).password)
-        return cls(default, remote, bundle, variables)
+        return cls(default, remote, _ca_bundle(), variables)
+
+    @property
+    def _entries(self) -> list[str]:
+        return list(filter(None, (self.default_index, *self.extra_indexes)))
 
     @property
     def indexes(self) -> list[str]:
-        """Without credentials, fit for cache keys."""
-        return [
-            secrets.without_credentials(url)
-            for url in filter(None, (self.default_index, *self.extra_indexes))
-        ]
+        """The indexes without their credentials, fit for cache keys."""
+        return [secrets.without_credentials(entry) for entry in self._entries]
 
     def installer_env(self) -> dict[str, str]:
-        """For uv, here and in the build. It may hold credentials, so it travels only as a secret."""
-        indexes = {"UV_DEFAULT_INDEX": self.default_index, "UV_INDEX": " ".join(self.extra_indexes)}
-        return self.variables | {name: value for name, value in indexes.items() if value}
+        """Return the variables for uv. They may hold credentials, so they travel as a secret."""
+        variables = dict(self.variables)
+        if self.default_index:
+            variables["UV_DEFAULT_INDEX"] = self.default_index
+        if self.extra_indexes:
+            variables["UV_INDEX"] = " ".join(self.extra_indexes)
+        return variables
 
     def build_secrets(self, folder: Path, jobs: int | None = None) -> dict[str, Path]:
-        """The files that a build mounts, by id. They are in no layer and no cache key."""
-        found = {"ca": Path(self.ca_bundle)} if self.ca_bundle else {}
-        if settings := {
-            key: value
-            for key, value in {"env": self.installer_env(), "jobs": jobs}.items()
-            if value
-        }:
+        """Return the files that a build mounts, by id. They are in no layer and no cache key."""
+        files = {}
+        if self.ca_bundle:
+            files["ca"] = Path(self.ca_bundle)
+        settings = {"env": self.installer_env(), "jobs": jobs}
+        if given := {key: value for key, value in settings.items() if value}:
             folder.chmod(0o700)
-            found["rocmimg"] = folder / f"{storage.digest(self.indexes)[:16]}.json"
-            storage.write_text(found["rocmimg"], json.dumps(settings))
-        return found
+            files["rocmimg"] = folder / f"{storage.digest(self.indexes)[:16]}.json"
+            storage.write_text(files["rocmimg"], json.dumps(given))
+        return files
 
     def credentials_for(self, url: str) -> tuple[str, str] | None:
-        for entry in filter(None, (self.default_index, *self.extra_indexes)):
-            name, _, address = (
-                entry.partition("=") if not entry.startswith("http") else ("", "", entry)
-            )
-            index, wanted = urlsplit(address), urlsplit(url)
+        """Return the user and password of the index that is on the same server as `url`."""
+        for entry in self._entries:
+            name = ""
+            address = entry
+            if not entry.startswith("http"):
+                name, _, address = entry.partition("=")
+            index = urlsplit(address)
             prefix = f"UV_INDEX_{name.upper().replace('-', '_')}"
             user = self.variables.get(f"{prefix}_USERNAME") or unquote(index.username or "")
-            if user and (index.scheme, index.hostname, index.port) == (
-                wanted.scheme,
-                wanted.hostname,
-                wanted.port,
-            ):
-                return user, self.variables.get(f"{prefix}_PASSWORD") or unquote(
-                    index.password or ""
-                )
+            password = self.variables.get(f"{prefix}_PASSWORD") or unquote(index.password or "")
+            if user and _server(address) == _server(url):
+                return user, password
         return None
 
 
-def _uv_indexes() -> dict[str, str]:
-    found: dict[str, str] = {}
-    chosen = os.environ.get("UV_CONFIG_FILE")
-    for path in (
-        [Path(chosen)] if chosen else [Path("/etc/uv/uv.toml"), config_home() / "uv/uv.toml"]
-    ):
-        table = read_toml(path) if path.is_file() else {}
+def _server(url: str) -> tuple[str, str | None, int | None]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port
+
+
+def _first_set(*names: str) -> str | None:
+    return next(filter(None, map(os.environ.get, names)), None)
+
+
+def _ca_bundle() -> str | None:
+    bundle = _first_set("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT")
+    if bundle and not os.path.isfile(bundle):
+        hint = "Correct or unset SSL_CERT_FILE."
+        raise InputError(f"the CA bundle {bundle} does not exist", hint)
+    return bundle
+
+
+def _variables_to_pass_on() -> dict[str, str]:
+    variables = {}
+    for name, value in sorted(os.environ.items()):
+        is_login = name.startswith("UV_INDEX_") and name.endswith(("_USERNAME", "_PASSWORD"))
+        if is_login or (value and name in (*_PASSED_ON, *_UV_PASSED_ON)):
+            variables[name] = value
+        if is_login and name.endswith("_PASSWORD"):
+            secrets.hide(value)
+    return variables
+
+
+def _indexes_in_variables() -> _Indexes:
+    default = _first_set("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
+    extra = _first_set("UV_INDEX", "UV_EXTRA_INDEX_URL", "PIP_EXTRA_INDEX_URL") or ""
+    return _Indexes(default, extra.split())
+
+
+def _indexes_in_uv_files() -> Iterator[_Indexes]:
+    """Yield the user's settings, and then the machine's."""
+    paths = [config_home() / "uv/uv.toml", Path("/etc/uv/uv.toml")]
+    if chosen := os.environ.get("UV_CONFIG_FILE"):
+        paths = [Path(chosen)]
+    for path in filter(Path.is_file, paths):
+        table = read_toml(path)
         table |= table.get("pip", {})
-        extras, default = list(table.get("extra-index-url", [])), table.get("index-url")
+        default = table.get("index-url")
+        extra = list(table.get("extra-index-url", []))
         for index in table.get("index", []):
             entry = f"{index['name']}={index['url']}" if "name" in index else index["url"]
             if index.get("default"):
                 default = entry
             elif not index.get("explicit"):
-                extras.append(entry)
-        found |= {
-            key: value
-            for key, value in {"default": default, "extra": " ".join(extras)}.items()
-            if value
-        }
-    return found
+                extra.append(entry)
+        yield _Indexes(default, extra)
 
 
-def _pip_indexes() -> dict[str, str]:
-    chosen, parser = os.environ.get("PIP_CONFIG_FILE"), configparser.RawConfigParser(strict=False)
+def _indexes_in_pip_files() -> _Indexes:
+    chosen = os.environ.get("PIP_CONFIG_FILE")
+    if chosen == os.devnull:
+        return _Indexes()
     paths = [Path("/etc/xdg/pip/pip.conf"), Path("/etc/pip.conf")]
-    paths += (
-        [Path(chosen)]
-        if chosen
-        else [Path.home() / ".pip/pip.conf", config_home() / "pip/pip.conf"]
-    )
-    for path in [] if chosen == os.devnull else filter(Path.is_file, paths):
+    if chosen:
+        paths.append(Path(chosen))
+    else:
+        paths += [Path.home() / ".pip/pip.conf", config_home() / "pip/pip.conf"]
+    parser = configparser.RawConfigParser(strict=False)
+    for path in filter(Path.is_file, paths):
         try:
             parser.read_string(read_text(path), str(path))
         except configparser.Error as error:
-            raise InputError(
-                f"cannot read pip's settings in {path}", "Correct that file."
-            ) from error
-    options = {"default": "index-url", "extra": "extra-index-url"}
-    return {
-        key: parser.get(section, option)
-        for section in ("global", "install")
-        for key, option in options.items()
-        if parser.has_option(section, option)
-    }
+            message = f"cannot read pip's settings in {path}"
+            raise InputError(message, "Correct that file.") from error
+
+    def setting(option: str) -> str:
+        return parser.get("install", option, fallback=parser.get("global", option, fallback=""))
+
+    return _Indexes(setting("index-url") or None, setting("extra-index-url").split())
