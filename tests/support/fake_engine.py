@@ -1,4 +1,4 @@
-"""An engine that only knows which images exist, for planning, locking and rendering in milliseconds."""
+"""An engine that only knows which images exist, to plan, lock and render in milliseconds."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ class FakeEngine:
         monkeypatch.setattr("rocmimg.build.planning.take_inventory", lambda *_: self.inventory)
 
     def pull(self, name, letter):
-        """Point the name at an image whose digest is that letter throughout, and return the digest."""
+        """Point the name at an image whose digest repeats that letter, and return the digest."""
         exact = Reference.parse(name).at(f"sha256:{letter * 64}")
         self.images[name] = self.images[str(exact)] = Image(
             letter * 64, [str(exact)], [name], {}, {}, ""

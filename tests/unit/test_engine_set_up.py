@@ -1,4 +1,4 @@
-"""Image stores, rootless engines and SELinux, as far as they cannot be had here. The contract suite has the rest."""
+"""Image stores, rootless engines and SELinux, where the contract suite cannot reach."""
 
 import errno
 import os
@@ -143,11 +143,13 @@ def test_context_that_cannot_be_labelled_is_built_unconfined_with_a_warning(
     [
         (
             126,
-            "Error: runc: error setting rlimit type 6: operation not permitted: OCI permission denied",
+            "Error: runc: error setting rlimit type 6: operation not permitted: "
+            "OCI permission denied",
         ),
         (
             127,
-            "docker: Error response from daemon: failed to create task for container: failed to start shim",
+            "docker: Error response from daemon: failed to create task for container: "
+            "failed to start shim",
         ),
     ],
 )

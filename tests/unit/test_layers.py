@@ -74,7 +74,7 @@ def test_imports_only_what_is_below(layer):
 
 
 def test_probe_imports_nothing_of_the_hosts():
-    """Beside the standard library, it may use only what it examines, and the `packaging` that pip carries."""
+    """Beside the standard library, it may use only what it examines, and `packaging`."""
     allowed = {
         *sys.stdlib_module_names,
         "torch",

@@ -45,7 +45,9 @@ def test_markers_are_judged_for_the_base(plan):
 
 def test_requirements_files_with_includes_constraints_and_paths(plan):
     files = {
-        "requirements.txt": "--index-url https://cuda.example.invalid\n-r more/base.txt\n-c limits.txt\n-e ./gym\n",
+        "requirements.txt": (
+            "--index-url https://cuda.example.invalid\n-r more/base.txt\n-c limits.txt\n-e ./gym\n"
+        ),
         "more/base.txt": "a  # the first\ntorch==2.10.0 \\\n  --hash=sha256:00\n",
         "limits.txt": "a<2\nc<2\n",
         **{f"gym/{name}": text for name, text in project_files("gym", ["b"]).items()},

@@ -60,7 +60,8 @@ def arrays(draw):
 @seeded
 @given(arrays(), arrays(), arrays())
 def test_pruning_is_idempotent_valid_and_reports_every_change(dependencies, extra, group):
-    text = f'[project]\nname = "app"\ndependencies = {dependencies}\noptional-dependencies.x = {extra}\n'
+    text = f'[project]\nname = "app"\ndependencies = {dependencies}\n'
+    text += f"optional-dependencies.x = {extra}\n"
     text += f'[tool.other]\nlist = ["torch"]  # stays\n[dependency-groups]\ndev = {group}\n'
     rules = RequirementRules(Recipe.model_validate({"add": ["networkx==3.3"], "drop": ["ray"]}))
     once = prune_pyproject(text, Path("x"), rules)

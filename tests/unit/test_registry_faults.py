@@ -26,7 +26,7 @@ TAGS, LATEST = "/v2/app/tags/list", "/v2/app/manifests/latest"
 
 
 class Mock:
-    """Each route is (status, headers, body), a list of those to give in turn, or a function of the request."""
+    """A route is (status, headers, body), a list of those in turn, or a function of the request."""
 
     def __init__(self):
         self.routes, self.seen = {}, []
@@ -271,7 +271,7 @@ def test_disk_and_layer_limits(tmp_path):
 
 
 def like_quay(registry):
-    """It gives the token that is asked for, and answers 401 until one that may push has created the repository."""
+    """It gives any token, and answers 401 until one that may push has made the repository."""
     challenge = {
         "WWW-Authenticate": f'Bearer realm="http://{registry.host}/token",scope="repository:app:pull"'
     }

@@ -1,4 +1,4 @@
-"""A program written against any release keeps working. tests/engine/test_released_json.py holds the JSON."""
+"""A program written against any release keeps working. An engine test holds the JSON."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What a project's folder may hide of a protected checkout that is on PYTHONPATH, and what it may not."""
+"""What a project's folder may hide of a protected checkout that is on PYTHONPATH."""
 
 import json
 

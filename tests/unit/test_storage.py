@@ -1,4 +1,4 @@
-"""Archives, source trees, contexts and caches: nothing escapes, nothing goes stale, nothing is lost."""
+"""Archives, source trees, contexts and caches: nothing escapes, goes stale or is lost."""
 
 import datetime
 import errno

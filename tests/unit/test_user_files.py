@@ -55,7 +55,7 @@ class RandomUser:
         )
 
     def cleared_path(self):
-        """A path in the project with nothing there. Few names, so that one kind often takes another's place."""
+        """A free path in the project. With few names, one kind often takes another's place."""
         path = self.project
         for _ in range(self.random.randint(0, 2)):
             path /= self.random.choice("abc")

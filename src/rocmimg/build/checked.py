@@ -17,15 +17,15 @@ from rocmimg.system import storage
 def build_checked(
     runner: Runner, plan: Plan, files: Files, tags: Sequence[str]
 ) -> tuple[str, Report]:
-    """Return the image's id and its report. A failed step or check raises before anything is tagged.
+    """Build and tag an image, and return its id and its report.
 
-    A label cannot come from a step of the same build. So the label of unrun checks is guessed, and if the report shows
-    that the guess was wrong, the image is built again from the cache. The right value is kept for the next time.
+    A failed step or check raises before anything is tagged. A label cannot come from a step of the
+    same build, so the label of unrun checks is guessed. If the report shows that the guess was
+    wrong, the image is built again from the cache, and the right value is kept for the next time.
     """
     guess = _likely_not_checked(plan)
-    memory = (
-        storage.cache_dir("locks") / f"{runner.order.key}-{storage.digest(guess)[:8]}.not-checked"
-    )
+    key = f"{runner.order.key}-{storage.digest(guess)[:8]}"
+    memory = storage.cache_dir("locks") / f"{key}.not-checked"
     if memory.exists():
         guess = ",".join(re.findall(r"[\w-]+", memory.read_text("ascii", "ignore")))
     with runner.context(files) as build:

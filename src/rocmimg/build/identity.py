@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
 
 from rocmimg import __version__
 from rocmimg.build.locks import Locks
@@ -34,8 +33,9 @@ _ADDRESSES = ("git", "rev", "path", "url", "sha256", "index")
 
 
 def tags(order: Order, inputs: str) -> list[str]:
-    """The names that a built image gets: the user's or the local one, and then those in the registry."""
-    options, name = order.options, order.recipe.name
+    """Return the names for a built image: the user's or the local one, then the registry's."""
+    options = order.options
+    name = order.recipe.name
     names = list(options.tags) or [local_name(name, order.arch)]
     if options.registry:
         immutable, moving = published_names(options.registry, name, order.arch, inputs)
@@ -46,10 +46,13 @@ def tags(order: Order, inputs: str) -> list[str]:
 
 
 def image_labels(planned: Planned, inputs: str) -> dict[str, str]:
-    """The labels that the Dockerfile sets."""
-    plan, recipe = planned.plan, planned.order.recipe
+    """Return the labels that the Dockerfile sets."""
+    plan = planned.plan
+    recipe = planned.order.recipe
     assert recipe.source
-    address = recipe.source.git or recipe.source.url
+    address = recipe.source.git or recipe.source.url or ""
+    if ":" not in address:  # a path on this machine
+        address = ""
     launch = recipe.model_dump(
         mode="json", include={"run", "smoke"}, exclude_defaults=True, by_alias=True
     )
@@ -66,9 +69,7 @@ def image_labels(planned: Planned, inputs: str) -> dict[str, str]:
         "io.rocmimg.version": __version__,
         "org.opencontainers.image.title": recipe.name,
         # Empty rather than absent, or the base's own would show through.
-        "org.opencontainers.image.source": without_credentials(address)
-        if address and ":" in address
-        else "",
+        "org.opencontainers.image.source": without_credentials(address),
         "org.opencontainers.image.revision": _revision_of(plan.source) or "",
         "org.opencontainers.image.base.name": str(Reference.parse(planned.base.name)),
         "org.opencontainers.image.base.digest": planned.base.digest or "",
@@ -76,28 +77,27 @@ def image_labels(planned: Planned, inputs: str) -> dict[str, str]:
 
 
 def inputs_before_planning(locks: Locks, base: str, progress: Progress) -> str:
-    """The hash of a repeatable order, on the base with this digest or id."""
+    """Return the hash of a repeatable order, on the base with this digest or id."""
     order = locks.order
     fetcher = Fetcher(order.settings, progress, locks.previous.sources if locks.previous else {})
-    return inputs_digest(
-        order.recipe,
-        order.arch,
-        base,
-        fetcher,
-        locks.committed.dumps() if locks.committed else None,
-    )
+    return inputs_digest(order.recipe, order.arch, base, fetcher, locks.committed)
 
 
 def planned_inputs(planned: Planned, progress: Progress) -> str:
-    """The hash of a plan. It equals `inputs_before_planning` unless the plan holds what could not be known then."""
-    order, lock = planned.order, _lock_to_hash(planned)
+    """Return the hash of a plan.
+
+    It equals `inputs_before_planning`, unless the plan holds what could not be known then.
+    """
+    order = planned.order
     fetcher = Fetcher(order.settings, progress, planned.plan.lock.sources)
     base = planned.base.digest or planned.base.image.id
-    return inputs_digest(order.recipe, order.arch, base, fetcher, lock.dumps() if lock else None)
+    return inputs_digest(order.recipe, order.arch, base, fetcher, _lock_to_hash(planned))
 
 
 def _lock_to_hash(planned: Planned) -> Lock | None:
-    locks, plan = planned.locks, planned.plan
+    """Return the lock, unless the recipe and its date alone settle all that is in it."""
+    locks = planned.locks
+    plan = planned.plan
     if locks.committed == plan.lock:
         return locks.committed
     if locks.committed or not locks.is_repeatable:
@@ -110,27 +110,33 @@ def _lock_to_hash(planned: Planned) -> Lock | None:
     return plan.lock if follows_a_branch else None
 
 
-def inputs_digest(recipe: Recipe, arch: str, base: str, fetcher: Fetcher, lock: str | None) -> str:
-    """`base` is its digest. Paths count by their contents, so every checkout gives the same hash."""
+def inputs_digest(recipe: Recipe, arch: str, base: str, fetcher: Fetcher, lock: Lock | None) -> str:
+    """Hash all that goes into an image, on the base with the digest or id `base`.
+
+    Paths count by their contents, so every checkout gives the same hash.
+    """
     table = recipe.model_dump(mode="json", exclude=_NOT_OF_THE_IMAGE)
     assert recipe.source
-    for source, entry in zip(
-        (recipe.source, *recipe.components), (table["source"], *table["components"]), strict=True
-    ):
+    sources = [recipe.source, *recipe.components]
+    entries = [table["source"], *table["components"]]
+    for source, entry in zip(sources, entries, strict=True):
         entry.update(dict.fromkeys(_ADDRESSES), content=_content(source, recipe, fetcher))
-    for entry, key in ((table, "template"), *((patch, "file") for patch in table["patches"])):
-        entry[key] = entry[key] and _file_digest(Path(entry[key]))
+    if recipe.template:
+        table["template"] = _file_digest(Path(recipe.template))
+    for patch in table["patches"]:
+        if patch["file"]:
+            patch["file"] = _file_digest(Path(patch["file"]))
     if recipe.torch:
         table["torch"]["index"] = without_credentials(recipe.torch.index)
-    shipped = {
-        str(path.relative_to(folder)): _file_digest(path)
-        for folder in (TEMPLATES, CONSTRAINTS)
-        for path in folder.rglob("*.*")
-    }
-    return storage.digest(table, arch, base, shipped, probe_files(checks=True), __version__, lock)
+    shipped = {}
+    for folder in (TEMPLATES, CONSTRAINTS):
+        for path in folder.rglob("*.*"):
+            shipped[str(path.relative_to(folder))] = _file_digest(path)
+    probe = probe_files(checks=True)
+    return storage.digest(table, arch, base, shipped, probe, __version__, lock and lock.dumps())
 
 
-def _content(source: Source, recipe: Recipe, fetcher: Fetcher) -> Any:
+def _content(source: Source, recipe: Recipe, fetcher: Fetcher) -> str:
     if source.git:
         return fetcher.commit(source.git, str(source.rev))
     if source.pypi or not (source.path or source.url):
@@ -141,7 +147,9 @@ def _content(source: Source, recipe: Recipe, fetcher: Fetcher) -> Any:
     payload = fetcher.fetch_address(source)
     if not isinstance(payload, Tree):
         return _file_digest(payload)
-    return project_tree(payload, recipe).digest if source is recipe.source else payload.digest
+    if source is recipe.source:
+        return project_tree(payload, recipe).digest
+    return payload.digest
 
 
 def _file_digest(path: Path) -> str:
@@ -153,4 +161,6 @@ def _file_digest(path: Path) -> str:
 def _revision_of(source: Tree | Path) -> str | None:
     if not isinstance(source, Tree):
         return None
-    return source.revision or (git.head(source.root) if source.live else None)
+    if source.live:
+        return git.head(source.root)
+    return source.revision

@@ -53,7 +53,8 @@ class Rendered:
 class Job:
     """Plans, locks, renders or builds one target for one arch.
 
-    Making a job only reads the recipe. The plan is made when it is first needed, and then serves every later call.
+    Making a job only reads the recipe. The plan is made when it is first needed, and then serves
+    every later call.
     """
 
     def __init__(
@@ -96,7 +97,8 @@ class Job:
 
     def write_lock(self) -> tuple[Path, Path]:
         """Write the lock and the constraints, and return their paths."""
-        planned, lock = self.resolve(), self.order.lock_path
+        planned = self.resolve()
+        lock = self.order.lock_path
         constraints = lock.with_suffix(".constraints.txt")
         storage.write_text(constraints, planned.plan.constraints)
         storage.write_text(lock, planned.plan.lock.dumps())
@@ -106,12 +108,8 @@ class Job:
     def render_to(self, folder: Path) -> Rendered:
         """Write a context that the engine can build without rocmimg."""
         assert self.recipe.source
-        own_paths = [
-            Path(entry.path)
-            for entry in (self.recipe.source, *self.recipe.components)
-            if entry.path
-        ]
-        require_safe_output(folder, own_paths)
+        sources = [self.recipe.source, *self.recipe.components]
+        require_safe_output(folder, [Path(source.path) for source in sources if source.path])
         order = self.order.leaving_out(folder)  # or each rendering would contain the last
         planned = self.resolve() if order is self.order else self._plan(order)
         inputs = identity.planned_inputs(planned, self.said_once)
@@ -121,9 +119,8 @@ class Job:
         self._warn_if_local_base(planned, "Dockerfile")
         secret_files = order.settings.build_secrets(storage.cache_dir("secrets"))
         secrets = [f"id={name},src={path}" for name, path in secret_files.items()]
-        return Rendered(
-            planned.plan, identity.tags(order, inputs), secrets, self._command_for(folder, secrets)
-        )
+        command = self._command_for(folder, secrets)
+        return Rendered(planned.plan, identity.tags(order, inputs), secrets, command)
 
     def build(self) -> Built:
         """Build the image without a tag, and tag it only when every check has had its say."""
@@ -133,23 +130,17 @@ class Job:
         for note in self.locks.notes(planned.plan):
             self.progress.warn(note)
         tags = identity.tags(self.order, inputs)
+        runner = Runner(self.engine, self.order, self.progress)
         with pinned_for_build(planned.base, self.engine):
-            image, report = build_checked(
-                Runner(self.engine, self.order, self.progress), planned.plan, files, tags
-            )
+            image, report = build_checked(runner, planned.plan, files, tags)
         return Built(self.recipe.name, self.arch, image, tags, report)
 
     def _plan(self, order: Order) -> Planned:
         return plan_order(order, self.locks, self.engine, self.said_once)
 
     def _command_for(self, folder: Path, secrets: Sequence[str]) -> list[str]:
-        command = [
-            self.engine.name,
-            "build",
-            "-t",
-            f"{self.recipe.name}:{self.arch}",
-            PLATFORM_FLAG,
-        ]
+        tag = f"{self.recipe.name}:{self.arch}"
+        command = [self.engine.name, "build", "-t", tag, PLATFORM_FLAG]
         if self.options.network:
             command.append(f"--network={self.options.network}")
         command += [f"--secret={secret}" for secret in secrets]
@@ -158,9 +149,9 @@ class Job:
 
     def _warn_if_local_base(self, planned: Planned, what: str) -> None:
         if planned.base.is_only_here:
-            name = planned.base.name
             self.progress.warn(
-                f"{name} was not pulled from a registry, so this {what} works only where that image is."
+                f"{planned.base.name} was not pulled from a registry, "
+                f"so this {what} works only where that image is."
             )
 
 

@@ -26,13 +26,13 @@ class Locks:
     @classmethod
     def read(cls, order: Order, progress: Progress) -> Locks:
         """Read the lock that applies. Raises if --locked cannot be met."""
-        options, path = order.options, order.lock_path
+        options = order.options
+        path = order.lock_path
         if options.locked and options.upgrade:
             raise InputError("--locked and --upgrade contradict each other", "Leave one out.")
         if options.locked and not path.exists():
-            raise RefusedError(
-                f"--locked was given, but there is no {path}", "Run `rocmimg lock` first."
-            )
+            message = f"--locked was given, but there is no {path}"
+            raise RefusedError(message, "Run `rocmimg lock` first.")
         if options.upgrade:
             return cls(order, None, None)
         if path.exists():
@@ -60,7 +60,7 @@ class Locks:
         return bool(self.committed or self.order.is_dated) and not self.order.options.upgrade
 
     def notes(self, plan: Plan) -> list[str]:
-        """What the user should know about where the plan's versions came from."""
+        """Return what the user should know about where the plan's versions came from."""
         if self.committed and self.committed != plan.lock:
             name = self.order.lock_path.name
             return [

@@ -12,6 +12,8 @@ from rocmimg.image.registry_config import require_registry
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of a build. docs/commands.md describes each."""
+
     base: str | None = None
     #: Use the base with this digest, whatever its tag points to on this machine.
     base_digest: str | None = None
@@ -37,19 +39,18 @@ class Options:
 
     @property
     def remote_tags(self) -> list[str]:
+        """Those of `tags` that name a registry."""
         return list(filter(names_a_registry, self.tags))
 
     def with_registry(self) -> Options:
-        """With the registry validated, and taken from the user's settings if it is needed and was not given."""
-        needed = self.skip_published or (self.push and not self.remote_tags)
-        return (
-            replace(self, registry=require_registry(self.registry))
-            if needed or self.registry
-            else self
-        )
+        """Return the options with a validated registry: the user's default if one is needed."""
+        is_needed = self.skip_published or (self.push and not self.remote_tags)
+        if not is_needed and not self.registry:
+            return self
+        return replace(self, registry=require_registry(self.registry))
 
     def as_flags(self) -> list[str]:
-        """For a build on another machine."""
+        """Return the flags for the same build on another machine."""
         valued = {
             "base": self.base,
             "source": self.source,
@@ -66,8 +67,6 @@ class Options:
             "no-moving-tag": self.no_moving_tag,
         }
         flags = [f"--{name}={value}" for name, value in valued.items() if value]
-        return [
-            *flags,
-            *(f"--extra={extra}" for extra in self.extras),
-            *(f"--{name}" for name, on in switches.items() if on),
-        ]
+        flags += [f"--extra={extra}" for extra in self.extras]
+        flags += [f"--{name}" for name, is_on in switches.items() if is_on]
+        return flags

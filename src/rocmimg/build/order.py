@@ -25,12 +25,12 @@ class Order:
     options: Options
     recipe: Recipe
     settings: HostSettings
-    #: Whether the recipe's `exclude-newer` day is over. Until then, more can be uploaded within it.
+    #: Whether the day of `exclude-newer` is over. Until then, more can be uploaded within it.
     is_dated: bool
 
     @classmethod
     def from_options(cls, target: Target, arch: str, options: Options) -> Order:
-        """Lay the options over the target's recipe. Raises InputError if the result is not valid."""
+        """Lay the options over the target's recipe. Raises `InputError` if that is invalid."""
         arch = load_policy().arch(arch)
         changes: dict[str, Any] = {
             "extras": list(options.extras),
@@ -72,12 +72,11 @@ class Order:
         return storage.digest(*distinguishing, self.is_dated)[:16]
 
     def leaving_out(self, folder: Path) -> Order:
-        """The same order, with this folder excluded if it is inside the project."""
+        """Return the same order, with this folder excluded if it is inside the project."""
         assert self.recipe.source
         source = self.recipe.source.path
         if source is None or not folder.resolve().is_relative_to(source):
             return self
         pattern = f"/{folder.resolve().relative_to(source)}/"
-        return replace(
-            self, recipe=self.recipe.model_copy(update={"exclude": [*self.recipe.exclude, pattern]})
-        )
+        recipe = self.recipe.model_copy(update={"exclude": [*self.recipe.exclude, pattern]})
+        return replace(self, recipe=recipe)

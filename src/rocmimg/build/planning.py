@@ -32,8 +32,12 @@ class Planned:
 
 
 def plan_order(order: Order, locks: Locks, engine: Engine, progress: Progress) -> Planned:
-    """Pull and inventory the base, and plan on it. A base without torch is first given one, in an image of its own."""
-    base = obtain(engine, order.base_name, progress, order.options.base_digest or locks.base_digest)
+    """Pull and inventory the base, and plan on it.
+
+    A base without torch is first given one, in an image of its own.
+    """
+    digest = order.options.base_digest or locks.base_digest
+    base = obtain(engine, order.base_name, progress, digest)
     environment = ImageEnvironment(engine, base.image, order.base_name)
     locked_base = base.locked(locks.committed.base if locks.committed else None)
     facts = BaseFacts(locked_base, take_inventory(environment, progress))
@@ -41,15 +45,12 @@ def plan_order(order: Order, locks: Locks, engine: Engine, progress: Progress) -
     if order.recipe.torch and "torch" not in facts.inventory.distributions:
         torch = plan_torch(inputs)
         files = render_torch_base(base, torch, Uv(order.settings, facts.inventory))
-        with (
-            pinned_for_build(base, engine),
-            Runner(engine, order, progress).context(files, "torch") as build,
-        ):
+        runner = Runner(engine, order, progress)
+        with pinned_for_build(base, engine), runner.context(files, "torch") as build:
             with_torch = engine.require(build({}))
         environment = ImageEnvironment(engine, with_torch, f"{order.base_name} with torch")
-        inputs = replace(
-            inputs, base=BaseFacts(locked_base, take_inventory(environment, progress), torch)
-        )
+        facts = BaseFacts(locked_base, take_inventory(environment, progress), torch)
+        inputs = replace(inputs, base=facts)
     plan = make_plan(inputs, environment, progress)
     locks.remember(plan.lock)
     return Planned(order, locks, base, plan)

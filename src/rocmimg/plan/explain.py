@@ -81,7 +81,7 @@ class Explainer:
         return Resolution(inputs="", findings=findings, declared_breaks=declared, newest=newest)
 
     def _needs_of(self, name: str, version: str | None = None) -> list[Need]:
-        """Return the requirements of the chosen release, or of another, with those of its extras."""
+        """Return the requirements of the chosen release, or of another. Extras count too."""
         if version or name in self._added:
             lines = self._requirements_of(name, version or self._added[name].version)
         elif name in self._final:

@@ -32,7 +32,7 @@ def require_replaceable(names: Iterable[str], inventory: Inventory) -> None:
 
 
 def require_harmless_recipe(rules: RequirementRules) -> None:
-    """Refuse a recipe that asks for another build of a protected package, or for a CUDA-only one."""
+    """Refuse a recipe that asks for a CUDA-only package, or another build of a protected one."""
     cuda_only = load_policy().cuda_only
     for key, needs in recipe_needs(rules.recipe).items():
         for name, need in needs.items():

@@ -45,7 +45,7 @@ def _write_lines(path: Path, lines: Iterable[str]) -> None:
 
 
 def _settings(problem: Problem) -> list[str]:
-    """Return the lines of our own uv.toml, which stands in for every other, as --no-config would."""
+    """Return the lines of our own uv.toml, which hides every other, as --no-config would."""
     lines = []
     if problem.exclude_newer:
         next_day = problem.exclude_newer + datetime.timedelta(days=1)

@@ -47,7 +47,7 @@ def write_recipe(
 def propose_recipe(
     folder: Path, extras: Sequence[str] = (), archs: Sequence[str] = (), base: str | None = None
 ) -> str:
-    """Return the text of a first recipe. Without `base`, one is chosen for what the project needs."""
+    """Return the text of a first recipe. Without `base`, one that suits the project is chosen."""
     manifest = Manifest(folder, folder)
     if not manifest.installable and not (folder / "requirements.txt").is_file():
         message = f"{folder} has no [project] table, setup.py or requirements.txt"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rocmimg.errors import InputError
 from rocmimg.sources.listing import folders_of
-from rocmimg.sources.tree import describe
+from rocmimg.sources.tree import file_identity
 from rocmimg.system import storage
 
 #: Contents, or a file to copy, by path in the context.
@@ -18,24 +18,24 @@ Files = dict[str, bytes | Path]
 
 
 def under(folder: str, files: Mapping[str, bytes | Path]) -> Files:
+    """Return the same files inside a folder."""
     return {f"{folder}/{name}": content for name, content in files.items()}
 
 
 def digest_of(files: Mapping[str, bytes | Path]) -> str:
-    return storage.digest(
-        {
-            name: describe(content) if isinstance(content, Path) else content
-            for name, content in files.items()
-        }
-    )
+    """Return a hash of the files' names and contents."""
+    identities: dict[str, bytes | str] = {}
+    for name, content in files.items():
+        identities[name] = file_identity(content) if isinstance(content, Path) else content
+    return storage.digest(identities)
 
 
 def synchronise(folder: Path, files: Files, managed: Collection[str]) -> bool:
-    """Make the `managed` entries of `folder` hold exactly `files`, and say whether that changed anything.
+    """Make the `managed` entries of `folder` hold exactly `files`. Return whether any changed.
 
-    Links in the context may lead anywhere, so none is ever followed. Unchanged files are not touched, so the engine
-    does not read them again. A changed one always gets a new mtime, because BuildKit would miss a change that kept
-    both size and mtime.
+    Links in the context may lead anywhere, so none is ever followed. Unchanged files are not
+    touched, so the engine does not read them again. A changed one always gets a new mtime, because
+    BuildKit would miss a change that kept both size and mtime.
     """
     subfolders = {*managed, *folders_of(files)}
     if outside := [name for name in files if name.startswith("/") or ".." in name.split("/")]:
@@ -62,7 +62,7 @@ def synchronise(folder: Path, files: Files, managed: Collection[str]) -> bool:
 def _remove_unwanted(
     root: Path, name: str, files: Collection[str], folders: Collection[str]
 ) -> bool:
-    """Remove `name`, or whatever is in it, unless it is wanted and of the wanted kind. True if anything went."""
+    """Remove `name`, or what is in it, unless it is wanted as it is. Return whether any went."""
     path = root / name
     if not os.path.lexists(path):
         return False
@@ -82,7 +82,7 @@ def _remove_unwanted(
 
 
 def _write(target: Path, content: bytes | Path) -> None:
-    # A new file, since the old one may be a link, or share its bytes with another through a hard link.
+    # A new file, since the old one may be a link, or share its bytes through a hard link.
     target.unlink(missing_ok=True)
     if isinstance(content, bytes):
         target.write_bytes(content)
@@ -93,7 +93,9 @@ def _write(target: Path, content: bytes | Path) -> None:
 
 
 def _mode(content: bytes | Path) -> int:
-    return 0o755 if isinstance(content, Path) and content.stat().st_mode & 0o100 else 0o644
+    if isinstance(content, Path) and content.stat().st_mode & stat.S_IXUSR:
+        return 0o755
+    return 0o644
 
 
 def _is_current(target: Path, content: bytes | Path) -> bool:

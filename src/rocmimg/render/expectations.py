@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from rocmimg.image.inventory import Inventory
 from rocmimg.plan.model import Plan
@@ -12,85 +12,73 @@ from rocmimg.probe.checks.catalogue import CHECKS
 from rocmimg.probe.checks.model import Expected
 from rocmimg.project.findings import Action
 from rocmimg.project.need import by_name
+from rocmimg.project.rules import RequirementRules
 from rocmimg.seal import constraints
 from rocmimg.seal.files import Seal
 
 
 def stored(expected: Expected, inventory: Inventory) -> bytes:
+    """Return the contents of expected.json."""
     return (json.dumps(asdict(expected) | {"prefix": inventory.prefix}, indent=1) + "\n").encode()
 
 
 def for_stack_checks(plan: Plan, notice: str | None) -> Expected:
-    """Only what the slow checks read, so that nothing else makes them run again."""
+    """Return what the slow checks read, and no more, so that nothing else runs them again."""
     built = [component.name for component in plan.components]
+    stack_checks = [check.id for check in CHECKS if check.phase == "stack"]
     return Expected(
         rules=load_policy().probe_rules,
         arch=plan.arch,
         notice=notice,
         built=built,
         needs_flash_attn=plan.recipe.flash_attn in ("triton", "base") or "flash-attn" in built,
-        skip=[
-            check.id
-            for check in CHECKS
-            if check.phase == "stack" and check.id in plan.recipe.skip_checks
-        ],
+        skip=[name for name in stack_checks if name in plan.recipe.skip_checks],
     )
 
 
 def for_image(plan: Plan, notice: str | None, seal: Seal) -> Expected:
-    recipe, expected = plan.recipe, for_stack_checks(plan, notice)
-    alias = constraints.alias_version(plan.versions)
-    expected.locked = {
-        **plan.versions,
-        **({constraints.ALIAS: alias} if alias else {}),
-        **dict.fromkeys(plan.needs.local),
-    }
-    expected.unlocked = [
-        name for name in plan.recipe.replaced_by_steps if name not in plan.versions
-    ]
-    expected.protected = sorted({*plan.protected, *plan.recipe.replaced_by_steps})
-    expected.base = plan.inventory.versions
-    expected.built = [
-        *expected.built,
-        *(package.name for package in plan.from_source),
-        *plan.needs.local,
-        *expected.unlocked,
-    ]
-    expected.inherited_breaks = [[item.package, item.needs] for item in plan.inventory.breaks]
-    expected.declared_breaks = [list(pair) for pair in sorted(_declared_breaks(plan))]
-    expected.imports, expected.gpu_imports = recipe.imports, recipe.gpu_imports
-    expected.allow_cuda, expected.skip, expected.seal = (
-        recipe.allow_cuda,
-        recipe.skip_checks,
-        seal.expected,
+    """Return all that is known of the finished image, for every check."""
+    recipe = plan.recipe
+    locked: dict[str, str | None] = dict(plan.versions)
+    if alias := constraints.alias_version(plan.versions):
+        locked[constraints.ALIAS] = alias
+    locked |= dict.fromkeys(plan.needs.local)
+    unlocked = [name for name in recipe.replaced_by_steps if name not in plan.versions]
+    from_source = [package.name for package in plan.from_source]
+    expected = for_stack_checks(plan, notice)
+    return replace(
+        expected,
+        locked=locked,
+        unlocked=unlocked,
+        protected=sorted({*plan.protected, *recipe.replaced_by_steps}),
+        base=plan.inventory.versions,
+        built=[*expected.built, *from_source, *plan.needs.local, *unlocked],
+        inherited_breaks=[[item.package, item.needs] for item in plan.inventory.breaks],
+        declared_breaks=[list(pair) for pair in sorted(_declared_breaks(plan))],
+        imports=recipe.imports,
+        gpu_imports=recipe.gpu_imports,
+        allow_cuda=recipe.allow_cuda,
+        skip=recipe.skip_checks,
+        seal=seal.expected,
     )
-    return expected
 
 
 def _declared_breaks(plan: Plan) -> set[tuple[str, str]]:
-    recipe, wants = plan.recipe, plan.needs
-    overruled = {
-        *recipe.drop,
-        *recipe.remove,
-        *wants.excluded_by_project,
-        *wants.overrides,
-        *by_name(recipe.override),
-    }
-    overruled |= {"flash-attn"} if recipe.flash_attn == "none" else set()
-    alone = {
-        *by_name(recipe.no_deps),
-        *(entry.name for entry in plan.components if entry.entry.requires == []),
-    }
-    # A setup.py cannot be pruned, so the project's metadata may still hold what was dropped or overridden.
-    pruned = {
-        (project, row.name)
-        for project in wants.local
-        for row in wants.findings
-        if row.action is not Action.KEPT
-    }
-    return {
-        *plan.lock.resolution.declared_breaks,
-        *pruned,
-        *(("*", name) for name in overruled),
-        *((name, "*") for name in alone),
-    }
+    """Return the pairs of a package and a name that it may need in vain. "*" stands for any."""
+    recipe = plan.recipe
+    needs = plan.needs
+    breaks = set(plan.lock.resolution.declared_breaks)
+
+    dropped = RequirementRules(recipe).dropped
+    for name in (*dropped, *needs.excluded_by_project, *needs.overrides, *by_name(recipe.override)):
+        breaks.add(("*", name))
+    for name in by_name(recipe.no_deps):
+        breaks.add((name, "*"))
+    for component in plan.components:
+        if component.entry.requires == []:
+            breaks.add((component.name, "*"))
+    # A setup.py cannot be pruned, so the project's metadata may still hold what was pruned.
+    for finding in needs.findings:
+        if finding.action is not Action.KEPT:
+            breaks.update((project, finding.name) for project in needs.local)
+    return breaks
