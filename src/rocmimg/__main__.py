@@ -1,3 +1,5 @@
+"""Runs the command line, for `python -m rocmimg`."""
+
 import sys
 
 from rocmimg.cli.main import main

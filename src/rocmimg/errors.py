@@ -9,7 +9,7 @@ from rocmimg.secrets import redact
 
 
 class RocmimgError(Exception):
-    """The message gives the cause, and `hint` the next step."""
+    """The root of all our errors. The message gives the cause, and `hint` the next step."""
 
     exit_code = 1
 
@@ -18,6 +18,7 @@ class RocmimgError(Exception):
         self.hint = hint
 
     def to_json(self) -> dict[str, object]:
+        """Return what `--json` prints for this error, with credentials hidden."""
         return {
             "message": redact(str(self)),
             "hint": redact(self.hint),
@@ -32,6 +33,7 @@ class InternalError(RocmimgError):
     log: str | None = None
 
     def to_json(self) -> dict[str, object]:
+        """Return the usual fields, and the path of the log."""
         return super().to_json() | {"log": self.log}
 
 
@@ -66,22 +68,24 @@ class SilenceError(ServiceError):
 
 
 def from_os_error(error: OSError) -> RocmimgError:
+    """Turn an `OSError` into one of ours. Any cause but a full disk counts as a bad path."""
     where = f" ({error.filename})" if error.filename else ""
-    expected: RocmimgError = InputError(
-        f"{error.strerror or error}{where}", "Check that path and its permissions."
-    )
+    ours: RocmimgError
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        expected = ServiceError(
-            f"the disk is full{where}",
-            "Free some space, or point ROCMIMG_CACHE_DIR at another disk.",
-        )
-    expected.__cause__ = error
-    return expected
+        hint = "Free some space, or point ROCMIMG_CACHE_DIR at another disk."
+        ours = ServiceError(f"the disk is full{where}", hint)
+    else:
+        hint = "Check that path and its permissions."
+        ours = InputError(f"{error.strerror or error}{where}", hint)
+    ours.__cause__ = error
+    return ours
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A question to append to a message, or nothing when no choice is close."""
-    import difflib
+    """Return a "Did you mean" question to append to a message, or "" if no choice is close."""
+    import difflib  # here, because every command imports this module at start-up
 
     matches = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean {matches[0]!r}?" if matches else ""
+    if not matches:
+        return ""
+    return f" Did you mean {matches[0]!r}?"

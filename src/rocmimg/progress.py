@@ -2,33 +2,36 @@
 
 
 class Progress:
-    """Ignores everything; subclass it to show something."""
+    """Receives news of the work and ignores it. Subclass it to show something."""
 
     def step(self, text: str) -> None:
-        """Something new has begun."""
+        """Report that a new piece of work has begun."""
 
     def output(self, line: str) -> None:
-        """A line of the engine's own output."""
+        """Report one line of the engine's own output."""
 
     def warn(self, text: str) -> None:
-        """Something that the user should read."""
+        """Report something that the user should read."""
 
 
 class Unrepeated(Progress):
-    """Passes each step and warning on only once, for work that is done more than once in a run."""
+    """Passes each step and warning on only once, for work that is repeated within a run."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._said: set[str] = set()
 
     def step(self, text: str) -> None:
+        """Pass the step on, unless it was reported before."""
         if self._is_new(text):
             self._progress.step(text)
 
     def output(self, line: str) -> None:
+        """Pass every line on."""
         self._progress.output(line)
 
     def warn(self, text: str) -> None:
+        """Pass the warning on, unless it was reported before."""
         if self._is_new(text):
             self._progress.warn(text)
 
