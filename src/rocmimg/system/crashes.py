@@ -1,4 +1,4 @@
-"""Turns any exception into one of our errors, keeping the traceback of an unforeseen one in a log."""
+"""Turns any exception into one of our errors, and logs the traceback of an unforeseen one."""
 
 from __future__ import annotations
 
@@ -16,28 +16,35 @@ LONGEST_MESSAGE = 300
 
 
 def as_reportable(error: Exception) -> RocmimgError:
-    """The error itself if it is ours; otherwise one of ours that stands for it."""
+    """Return the error itself if it is ours, or else one of ours that stands for it."""
     if isinstance(error, RocmimgError):
         return error
     if isinstance(error, OSError):
         return from_os_error(error)
-    summary = redact(f"{type(error).__name__}: {error}").partition("\n")[0][:LONGEST_MESSAGE]
+    description = redact(f"{type(error).__name__}: {error}")
+    summary = description.partition("\n")[0][:LONGEST_MESSAGE]
     log = _write_log(error)
-    where = f"with the log {log}" if log else "with the output of --debug"
-    reportable = InternalError(
-        f"rocmimg met something that it did not expect: {summary}", f"Please report it, {where}."
-    )
-    reportable.log, reportable.__cause__ = log, error
+    if log:
+        hint = f"Please report it, with the log {log}."
+    else:
+        hint = "Please report it, with the output of --debug."
+    reportable = InternalError(f"rocmimg met something that it did not expect: {summary}", hint)
+    reportable.log = log
+    reportable.__cause__ = error
     return reportable
 
 
 def _write_log(error: Exception) -> str | None:
-    """The log's path, or None if it can be written neither to the cache nor to the temporary folder."""
+    """Write the traceback to the cache, or else to the temporary folder, and return its path.
+
+    Return None if neither can be written to.
+    """
     heading = f"rocmimg {__version__}, Python {platform.python_version()}, {platform.platform()}\n"
     text = heading + redact("".join(traceback.format_exception(error)))
     for find_folder in (lambda: storage.cache_dir("logs"), tempfile.gettempdir):
         with contextlib.suppress(OSError):
-            descriptor, path = tempfile.mkstemp(".log", "rocmimg-crash-", str(find_folder()))
+            folder = str(find_folder())
+            descriptor, path = tempfile.mkstemp(suffix=".log", prefix="rocmimg-crash-", dir=folder)
             with open(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(text)
             return path

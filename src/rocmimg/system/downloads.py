@@ -1,4 +1,7 @@
-"""HTTP with the host's settings. `requests` is imported late, since a cached build does not need it."""
+"""HTTP with the host's settings.
+
+`requests` is imported inside the functions, since a cached build does not need it.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +20,26 @@ if TYPE_CHECKING:
 
 MAX_DOWNLOAD_BYTES = 20 << 30
 CONNECT_SECONDS = 15
+_RETRIES = 3
+_RETRIED_STATUSES = (429, 500, 502, 503, 504)
+_LONGEST_RETRY_WAIT_SECONDS = 10
+_PARTIAL_CONTENT = 206
+_CHUNK_BYTES = 1 << 20
+#: The end of a Content-Range header that gives the size of the whole file.
+_TOTAL_SIZE = re.compile(r"/\d+$")
 
 
 def timeouts() -> tuple[float, float]:
-    """How long to wait for a connection, and for the next bytes."""
-    return min(CONNECT_SECONDS, silence_limit()), silence_limit()
+    """Return the seconds to wait for a connection and for the next bytes, as requests wants."""
+    limit = silence_limit()
+    return min(CONNECT_SECONDS, limit), limit
 
 
 def http_session(settings: HostSettings) -> requests.Session:
-    """With the one retry policy: a few tries, never a long wait, and the last answer handed back as it is."""
+    """Return a session with the host's certificates and our one retry policy.
+
+    It tries a few times, never waits long, and hands the last answer back as it is.
+    """
     import requests
     from requests.adapters import HTTPAdapter
     from urllib3.exceptions import ReadTimeoutError
@@ -33,17 +47,16 @@ def http_session(settings: HostSettings) -> requests.Session:
 
     class BoundedRetry(Retry):
         def parse_retry_after(self, retry_after: str) -> float:
-            return min(super().parse_retry_after(retry_after), 10)
+            return min(super().parse_retry_after(retry_after), _LONGEST_RETRY_WAIT_SECONDS)
 
         def increment(self, *arguments: Any, **details: Any) -> BoundedRetry:
-            if isinstance(
-                details.get("error"), ReadTimeoutError
-            ):  # trying again would multiply the limit
-                raise details["error"]
+            error = details.get("error")
+            if isinstance(error, ReadTimeoutError):
+                raise error  # trying again would multiply the silence limit
             return super().increment(*arguments, **details)
 
     retry = BoundedRetry(
-        3, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False
+        _RETRIES, backoff_factor=0.3, status_forcelist=_RETRIED_STATUSES, raise_on_status=False
     )
     session = requests.Session()
     for scheme in ("http://", "https://"):
@@ -54,75 +67,91 @@ def http_session(settings: HostSettings) -> requests.Session:
 
 
 class RemoteFile(io.RawIOBase):
-    """Reads parts of a file by range requests, and raises OSError if the server will not do that."""
+    """A file on a server, of which only the parts that are read get downloaded.
+
+    It raises `OSError` if the server will not answer range requests.
+    """
 
     def __init__(self, url: str, settings: HostSettings) -> None:
-        self.url, self.session, self.position = url, http_session(settings), 0
+        self.url = url
+        self.session = http_session(settings)
         self.session.auth = settings.credentials_for(url)
-        self.size = int(self._request(0, 0).headers["Content-Range"].rpartition("/")[2])
+        self.position = 0
+        content_range = self._request_range(0, 0).headers["Content-Range"]
+        self.size = int(content_range.rpartition("/")[2])
 
-    def _request(self, first: int, last: int) -> requests.Response:
+    def _request_range(self, first: int, last: int) -> requests.Response:
         headers = {"Range": f"bytes={first}-{last}", "Accept-Encoding": "identity"}
         response = self.session.get(self.url, headers=headers, stream=True, timeout=timeouts())
-        if response.status_code != 206 or not re.search(
-            r"/\d+$", response.headers.get("Content-Range", "")
-        ):
+        content_range = response.headers.get("Content-Range", "")
+        if response.status_code != _PARTIAL_CONTENT or not _TOTAL_SIZE.search(content_range):
             response.close()
             raise OSError("no range requests")
-        response.content  # noqa: B018 (frees the connection for the next one)
+        response.content  # noqa: B018 (reading it frees the connection for the next request)
         return response
 
     def readable(self) -> bool:
+        """Tell `io` that the file can be read."""
         return True
 
     def seekable(self) -> bool:
+        """Tell `io` that the file can be read in any order."""
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = max(0, offset + (0, self.position, self.size)[whence])
+        """Move to another position, without asking the server."""
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.size}
+        self.position = max(0, origins[whence] + offset)
         return self.position
 
     def readinto(self, buffer: Any) -> int:
+        """Fill the buffer with one request, and return the number of bytes read."""
         last = min(self.position + len(buffer), self.size) - 1
-        data = self._request(self.position, last).content if last >= self.position else b""
+        if last < self.position:
+            return 0
+        data = self._request_range(self.position, last).content
         buffer[: len(data)] = data
         self.position += len(data)
         return len(data)
 
     def close(self) -> None:
+        """Close the connections to the server."""
         self.session.close()
         super().close()
 
 
 def download(url: str, target: IO[bytes], settings: HostSettings) -> str:
-    """Write the body to `target` and return its SHA-256."""
+    """Write the file at `url` to `target`, and return its SHA-256."""
     import requests
 
-    digest, size, shown = hashlib.sha256(), 0, secrets.redact(url)
+    redacted_url = secrets.redact(url)
+    # Without "identity", a .tar.gz may arrive unpacked and miss its hash.
+    headers = {"Accept-Encoding": "identity"}
     try:
         with http_session(settings) as session:
-            # "identity", or a .tar.gz may arrive unpacked and miss its hash.
-            headers, auth = {"Accept-Encoding": "identity"}, settings.credentials_for(url)
+            auth = settings.credentials_for(url)
             response = session.get(url, stream=True, timeout=timeouts(), auth=auth, headers=headers)
             if not response.ok:
-                raise ServiceError(
-                    f"{shown} answered {response.status_code}",
-                    "Check the address and your credentials.",
-                )
-            for chunk in response.iter_content(1 << 20):
-                size += len(chunk)
-                if size > MAX_DOWNLOAD_BYTES:
-                    raise InputError(
-                        f"{shown} is over the limit of {MAX_DOWNLOAD_BYTES >> 30} GiB",
-                        "Check the address.",
-                    )
-                digest.update(chunk)
-                target.write(chunk)
+                message = f"{redacted_url} answered {response.status_code}"
+                raise ServiceError(message, "Check the address and your credentials.")
+            return _save_body(response, target, redacted_url)
     except requests.ReadTimeout as error:
-        raise SilenceError(shown, silence_limit()) from error
+        raise SilenceError(redacted_url, silence_limit()) from error
     except requests.RequestException as error:
+        message = f"cannot download {redacted_url}: {secrets.redact(str(error))}"
         hint = "Check the network, your proxy settings and SSL_CERT_FILE."
-        raise ServiceError(
-            f"cannot download {shown}: {secrets.redact(str(error))}", hint
-        ) from error
+        raise ServiceError(message, hint) from error
+
+
+def _save_body(response: requests.Response, target: IO[bytes], redacted_url: str) -> str:
+    """Write the body to `target`, and return its SHA-256."""
+    digest = hashlib.sha256()
+    size = 0
+    for chunk in response.iter_content(_CHUNK_BYTES):
+        size += len(chunk)
+        if size > MAX_DOWNLOAD_BYTES:
+            message = f"{redacted_url} is over the limit of {MAX_DOWNLOAD_BYTES >> 30} GiB"
+            raise InputError(message, "Check the address.")
+        digest.update(chunk)
+        target.write(chunk)
     return digest.hexdigest()

@@ -31,29 +31,52 @@ Command = Sequence[str | Path]
 #: Asks a child to end, without waiting for it.
 Stop = Callable[["subprocess.Popen[bytes]"], None]
 
+#: How long a child that was asked to end may take, before it is killed.
 SECONDS_TO_CLEAN_UP = 30
 _PAUSE_SECONDS = 0.2
 _LINES_REMEMBERED = 1000
+_READ_BYTES = 1 << 16
+_TERMINAL_ROWS = 500
+_TERMINAL_COLUMNS = 160
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+#: A progress bar ends its line with a carriage return alone.
+_LINE_END = re.compile(rb"[\r\n]")
+
+
+@dataclass(frozen=True)
+class _Owner:
+    """The thread that started a child, and its way to end that child."""
+
+    thread: threading.Thread
+    stop: Stop
+
+
 _log = logging.getLogger(__name__)
-_running: dict[subprocess.Popen[bytes], tuple[threading.Thread, Stop]] = {}
-_interrupted: set[subprocess.Popen[bytes]] = set()
-_stopping: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_running_children: dict[subprocess.Popen[bytes], _Owner] = {}
+#: The children that were stopped because another thread got Ctrl-C.
+_interrupted_children: set[subprocess.Popen[bytes]] = set()
+#: The threads that have had their Ctrl-C. What they start afterwards is their clean-up.
+_interrupted_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
 class Completed:
+    """The exit status and the output of a program that has ended."""
+
     status: int
     stdout: str
     #: With credentials hidden, ready to be shown.
     stderr: str
 
     def last_words(self, lines: int = 15) -> str:
-        return "\n".join((self.stderr.strip() or redact(self.stdout).strip()).splitlines()[-lines:])
+        """Return the last lines of standard error, or of standard output if there are none."""
+        text = self.stderr.strip() or redact(self.stdout).strip()
+        return "\n".join(text.splitlines()[-lines:])
 
 
 def press_ctrl_c(child: subprocess.Popen[bytes]) -> None:
-    _signal(child, signal.SIGINT)
+    """Interrupt a child and its process group, as Ctrl-C in a terminal would."""
+    _signal_group(child, signal.SIGINT)
 
 
 def run(
@@ -64,14 +87,12 @@ def run(
     stdin: IO[bytes] | None = None,
     stdout: IO[bytes] | None = None,
 ) -> Completed:
-    """Run to the end and capture the output. The caller judges the status."""
-    with _started(
-        command, env, cwd, stdin, stdout or subprocess.PIPE, subprocess.PIPE, press_ctrl_c
-    ) as child:
+    """Run a program to its end and capture the output. The caller judges the status."""
+    target = stdout or subprocess.PIPE
+    with _started(command, env=env, cwd=cwd, stdin=stdin, stdout=target) as child:
         output, errors = child.communicate()
-    return Completed(
-        child.returncode, os.fsdecode(output or b""), redact(errors.decode("utf-8", "replace"))
-    )
+    error_text = redact(errors.decode("utf-8", "replace"))
+    return Completed(child.returncode, os.fsdecode(output or b""), error_text)
 
 
 def stream(
@@ -81,8 +102,8 @@ def stream(
     env: Mapping[str, str] | None = None,
     stop: Stop = press_ctrl_c,
 ) -> int:
-    """Hand over each line of both outputs as it comes, and return the status."""
-    with _started(command, env, None, None, subprocess.PIPE, subprocess.STDOUT, stop) as child:
+    """Run a program, hand over each line of both its outputs as it comes, and return the status."""
+    with _started(command, env=env, stderr=subprocess.STDOUT, stop=stop) as child:
         assert child.stdout
         for line in child.stdout:
             on_line(redact(line.decode("utf-8", "replace").rstrip()))
@@ -98,27 +119,25 @@ def watch(
     cwd: Path | None = None,
     as_terminal: bool = False,
 ) -> Completed:
-    """Run a program that reports its progress, and stop it if it says nothing new for `silence` seconds.
+    """Run a program, and stop it if it says nothing new for `silence` seconds.
 
-    `on_line` gets its standard error. With `as_terminal` the program believes that both its outputs are a terminal,
-    for those that report progress nowhere else, and `on_line` gets both.
+    `on_line` gets its standard error. Some programs report progress only to a terminal: with
+    `as_terminal` the program believes that both its outputs are one, and `on_line` gets both.
     """
     recent: deque[str] = deque(maxlen=_LINES_REMEMBERED)
     reader, writer = _open_terminal() if as_terminal else os.pipe()
     with (
-        open(reader, "rb", 0) as said,
-        open(writer, "wb", 0) as theirs,
+        open(reader, "rb", buffering=0) as our_end,
+        open(writer, "wb", buffering=0) as childs_end,
         tempfile.TemporaryFile() as output,
     ):
-        with _started(
-            command, env, cwd, None, writer if as_terminal else output, writer, press_ctrl_c
-        ) as child:
-            theirs.close()
+        stdout = writer if as_terminal else output
+        with _started(command, env=env, cwd=cwd, stdout=stdout, stderr=writer) as child:
+            childs_end.close()
             deadline = time.monotonic() + silence
-            for line in _lines_and_pauses(said, child):
-                if (
-                    line and line not in recent
-                ):  # a progress bar that is only drawn again is no progress
+            for line in _lines_and_pauses(our_end, child):
+                # A progress bar that is only drawn again is no progress.
+                if line and line not in recent:
                     recent.append(line)
                     on_line(line)
                     deadline = time.monotonic() + silence
@@ -130,44 +149,50 @@ def watch(
 
 
 def _open_terminal() -> tuple[int, int]:
+    """Open a pseudo-terminal, and return its two ends as `os.pipe` does."""
     reader, writer = os.openpty()
-    fcntl.ioctl(writer, termios.TIOCSWINSZ, struct.pack("4H", 500, 160, 0, 0))  # rows and columns
+    window_size = struct.pack("4H", _TERMINAL_ROWS, _TERMINAL_COLUMNS, 0, 0)
+    fcntl.ioctl(writer, termios.TIOCSWINSZ, window_size)
     return reader, writer
 
 
 def _lines_and_pauses(output: IO[bytes], child: subprocess.Popen[bytes]) -> Iterator[str]:
-    """The child's lines as plain text, and an empty one for each short pause, until the child ends."""
-    unfinished, is_open = b"", True
+    """Yield the child's lines as plain text, and "" for each short pause, until the child ends."""
+    unfinished = b""
+    is_open = True
     with selectors.DefaultSelector() as selector:
         selector.register(output, selectors.EVENT_READ)
         while is_open:
             if not selector.select(_PAUSE_SECONDS):
-                is_open = (
-                    child.poll() is None
-                )  # ssh may leave a process behind that keeps the output open
+                # Ask the child itself: ssh may leave a process behind that keeps the output open.
+                is_open = child.poll() is None
                 yield ""
                 continue
             try:
-                data = output.read(1 << 16)
+                data = output.read(_READ_BYTES)
             except OSError:  # how a terminal says that it was closed
                 data = b""
             is_open = bool(data)
-            *lines, unfinished = re.split(rb"[\r\n]", unfinished + data)
-            yield from map(_plain, lines)
-    yield _plain(unfinished)
+            *lines, unfinished = _LINE_END.split(unfinished + data)
+            yield from map(_plain_text, lines)
+    yield _plain_text(unfinished)
     while child.poll() is None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(_PAUSE_SECONDS)
         yield ""
 
 
-def _plain(line: bytes) -> str:
-    return redact(_ESCAPE_SEQUENCE.sub("", line.decode("utf-8", "replace")).strip())
+def _plain_text(line: bytes) -> str:
+    text = _ESCAPE_SEQUENCE.sub("", line.decode("utf-8", "replace"))
+    return redact(text.strip())
 
 
 @contextlib.contextmanager
 def thread_pool(size: int) -> Iterator[ThreadPoolExecutor]:
-    """Passes Ctrl-C on to its threads, whose `run` or `stream` then raises KeyboardInterrupt."""
+    """Open a pool that passes Ctrl-C on to its threads.
+
+    The `run`, `stream` or `watch` that a thread is in then raises `KeyboardInterrupt`.
+    """
     with ThreadPoolExecutor(size) as pool:
         try:
             yield pool
@@ -181,14 +206,16 @@ def thread_pool(size: int) -> Iterator[ThreadPoolExecutor]:
 
 
 def _interrupt_other_threads() -> None:
-    for child, (thread, stop) in list(_running.items()):
-        if thread is not threading.current_thread() and thread not in _stopping:
-            _stopping.add(thread)  # what it starts from now on is its clean-up
-            _interrupted.add(child)
-            stop(child)
+    """Stop the child that each other thread is waiting for, but only once for each thread."""
+    for child, owner in list(_running_children.items()):
+        if owner.thread is threading.current_thread() or owner.thread in _interrupted_threads:
+            continue
+        _interrupted_threads.add(owner.thread)
+        _interrupted_children.add(child)
+        owner.stop(child)
 
 
-def _signal(child: subprocess.Popen[bytes], number: int) -> None:
+def _signal_group(child: subprocess.Popen[bytes], number: int) -> None:
     if child.poll() is None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(child.pid, number)
@@ -197,17 +224,20 @@ def _signal(child: subprocess.Popen[bytes], number: int) -> None:
 @contextlib.contextmanager
 def _started(
     command: Command,
+    *,
     env: Mapping[str, str] | None,
-    cwd: Path | None,
-    stdin: IO[bytes] | None,
-    stdout: IO[bytes] | int,
-    stderr: int,
-    stop: Stop,
+    cwd: Path | None = None,
+    stdin: IO[bytes] | None = None,
+    stdout: IO[bytes] | int = subprocess.PIPE,
+    stderr: int = subprocess.PIPE,
+    stop: Stop = press_ctrl_c,
 ) -> Iterator[subprocess.Popen[bytes]]:
+    """Start a child, and see that it has ended when the block does, however that happens."""
     arguments = [str(part) for part in command]
     _log.debug("$ %s", redact(shlex.join(arguments)))
     try:
-        # A session of its own, so that it gets exactly one Ctrl-C: a second makes engines skip their clean-up.
+        # In a session of its own, the child gets exactly one Ctrl-C, which is ours.
+        # A second one makes the engines skip their clean-up.
         child = subprocess.Popen(
             arguments,
             env=env,
@@ -218,23 +248,27 @@ def _started(
             start_new_session=True,
         )
     except OSError as error:
-        raise ServiceError(
-            f"cannot run {arguments[0]}: {error.strerror}", "Install it, or put it on PATH."
-        ) from error
-    _running[child] = (threading.current_thread(), stop)
+        message = f"cannot run {arguments[0]}: {error.strerror}"
+        raise ServiceError(message, "Install it, or put it on PATH.") from error
+    _running_children[child] = _Owner(threading.current_thread(), stop)
     try:
         with child:
             try:
                 yield child
             except BaseException:
-                stop(child)
-                try:
-                    child.communicate(timeout=SECONDS_TO_CLEAN_UP)
-                except (subprocess.TimeoutExpired, ValueError):
-                    _signal(child, signal.SIGKILL)
+                _stop_or_kill(child, stop)
                 raise
     finally:
-        del _running[child]
-    if child in _interrupted:
-        _interrupted.remove(child)
+        del _running_children[child]
+    if child in _interrupted_children:
+        _interrupted_children.remove(child)
         raise KeyboardInterrupt
+
+
+def _stop_or_kill(child: subprocess.Popen[bytes], stop: Stop) -> None:
+    """Ask a child to end, and kill it if it does not do so in time."""
+    stop(child)
+    try:
+        child.communicate(timeout=SECONDS_TO_CLEAN_UP)
+    except (subprocess.TimeoutExpired, ValueError):
+        _signal_group(child, signal.SIGKILL)

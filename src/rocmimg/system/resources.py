@@ -13,4 +13,6 @@ PROBE = _PACKAGE / "probe"
 
 
 def builtin_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(IMAGES.glob("*.toml"), key=lambda path: path.stem)}
+    """Return the file of each shipped recipe, in the order of their names."""
+    files = sorted(IMAGES.glob("*.toml"), key=lambda path: path.stem)
+    return {path.stem: path for path in files}

@@ -9,18 +9,23 @@ from pathlib import Path
 from rocmimg.errors import InputError
 
 DEFAULT_SILENCE_SECONDS = 120
+_SECONDS = re.compile(r"\d{1,6}(\.\d+)?")
 
 
 def config_home() -> Path:
+    """Return the folder where the user's programs keep their settings."""
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
 
 
+def docker_home() -> Path:
+    """Return the folder of the Docker client's settings, certificates and plugins."""
+    return Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
+
+
 def silence_limit() -> float:
-    """How many seconds git or a server may go without a sign of life."""
+    """Return how many seconds git or a server may go without a sign of life."""
     text = os.environ.get("ROCMIMG_SILENCE_LIMIT") or str(DEFAULT_SILENCE_SECONDS)
-    if not re.fullmatch(r"\d{1,6}(\.\d+)?", text) or not float(text):
-        raise InputError(
-            f"ROCMIMG_SILENCE_LIMIT is {text!r}",
-            "Give it a number of seconds above 0, such as 300.",
-        )
+    if not _SECONDS.fullmatch(text) or float(text) == 0:
+        hint = "Give it a number of seconds above 0, such as 300."
+        raise InputError(f"ROCMIMG_SILENCE_LIMIT is {text!r}", hint)
     return float(text)

@@ -19,38 +19,51 @@ from rocmimg.probe.fingerprints import sha256
 
 #: Everything is under this folder, so clearing the cache spares whatever else shares its root.
 LAYOUT = "rocmimg-v1"
+_READABLE_BY_ALL = 0o755
+#: The folders whose entries may stand for an open descriptor, as /dev/stdout does.
+_DESCRIPTOR_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
+#: How much of a file's name goes into that of its partial copy, which must not grow too long.
+_PARTIAL_NAME_LENGTH = 80
 
 
 def cache_root() -> Path:
+    """Return the folder that the user chose for the cache, or the default one."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rocmimg")
     return Path(os.environ.get("ROCMIMG_CACHE_DIR") or default).absolute()
 
 
 def cache_dir(name: str) -> Path:
+    """Return the cache's folder for one kind of entry, making it if it is missing."""
     folder = cache_root() / LAYOUT / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def cache_sizes() -> dict[str, int]:
-    return {
-        folder.name: sum(
-            os.lstat(f"{parent}/{name}").st_size
-            for parent, _, names in os.walk(folder)
-            for name in names
-        )
-        for folder in sorted((cache_root() / LAYOUT).glob("*"))
-    }
+    """Return how many bytes each of the cache's folders holds."""
+    sizes = {}
+    for folder in sorted((cache_root() / LAYOUT).glob("*")):
+        sizes[folder.name] = sum(os.lstat(path).st_size for path in _files_under(folder))
+    return sizes
+
+
+def _files_under(folder: Path) -> Iterator[str]:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            yield os.path.join(parent, name)
 
 
 def clear_cache() -> None:
-    if (cache_root() / LAYOUT).exists():
-        shutil.rmtree(cache_root() / LAYOUT)
+    """Delete everything that rocmimg has cached."""
+    folder = cache_root() / LAYOUT
+    if folder.exists():
+        shutil.rmtree(folder)
 
 
-def digest(*values: Any) -> str:
-    """A stable hash of JSON-like values."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
+def digest(*values: object) -> str:
+    """Return a stable hash of JSON-like values."""
+    text = json.dumps(values, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def file_digest(path: Path) -> str:
@@ -59,28 +72,38 @@ def file_digest(path: Path) -> str:
 
 
 def make_folder(path: Path) -> None:
-    """Make a folder that any user of an image can read, whatever the umask. A link in its place is an error."""
+    """Make a folder that any user of an image can read, whatever the umask.
+
+    A link in its place is an error.
+    """
     try:
         mode = path.lstat().st_mode
     except FileNotFoundError:
         mode = 0
     if not stat.S_ISDIR(mode):
         path.mkdir()
-    if stat.S_IMODE(mode) != 0o755:
-        path.chmod(0o755)
+    if stat.S_IMODE(mode) != _READABLE_BY_ALL:
+        path.chmod(_READABLE_BY_ALL)
 
 
 def is_stream(path: Path) -> bool:
-    """Whether this is a device or a pipe, such as /dev/stdout, which must be written to rather than replaced."""
-    names_a_descriptor = path.parent in (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
-    return path.exists() and (names_a_descriptor or path.is_char_device() or path.is_fifo())
+    """Say whether this is a device or a pipe, such as /dev/stdout.
+
+    Those must be written to rather than replaced.
+    """
+    if not path.exists():
+        return False
+    return path.parent in _DESCRIPTOR_FOLDERS or path.is_char_device() or path.is_fifo()
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only if the block ends well. A link is replaced, and not followed."""
+    """Open a file that takes the place of `path` only if the block ends well.
+
+    A link at `path` is replaced, and not followed.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name[:80]}.{os.urandom(4).hex()}.partial")
+    partial = path.with_name(f".{path.name[:_PARTIAL_NAME_LENGTH]}.{os.urandom(4).hex()}.partial")
     try:
         with partial.open("xb") as file:
             yield file
@@ -90,32 +113,41 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with path.open("ab") if is_stream(path) else replacing(path) as file:
+    """Replace a file's contents all at once, or append to a device or a pipe."""
+    if is_stream(path):
+        with path.open("ab") as stream:
+            stream.write(text.encode())
+        return
+    with replacing(path) as file:
         file.write(text.encode())
 
 
 def append_text(path: Path, text: str) -> None:
+    """Add text to the end of a file, a device or a pipe. A link to a file is refused."""
     if path.is_symlink() and not is_stream(path):
-        raise InputError(
-            f"{path} is a link, and nothing is written through a link", "Name the file itself."
-        )
+        message = f"{path} is a link, and nothing is written through a link"
+        raise InputError(message, "Name the file itself.")
     with path.open("a", encoding="utf-8") as file:
         file.write(text)
 
 
-def _entry(kind: str, name: str) -> Path:
-    """The path of a cache entry. Entries are deleted and written over, so none may lie outside its folder."""
+def _entry_path(kind: str, name: str) -> Path:
+    """Return the path of a cache entry.
+
+    Entries are deleted and written over, so none may lie outside its folder.
+    """
     if name in ("", ".", "..") or "/" in name:
-        raise InputError(
-            f"{name!r} cannot name an entry of the cache",
-            "Check the recipe and the lock for that text.",
-        )
+        message = f"{name!r} cannot name an entry of the cache"
+        raise InputError(message, "Check the recipe and the lock for that text.")
     return cache_dir(kind) / name
 
 
 def cached_json(kind: str, key: str, compute: Callable[[], Any]) -> Any:
-    """An entry carries its own hash, so a damaged one is computed again rather than believed."""
-    path = _entry(kind, f"{key}.json")
+    """Return the value cached under `key`, computing and storing it if there is none.
+
+    An entry carries its own hash, so a damaged one is computed again rather than believed.
+    """
+    path = _entry_path(kind, f"{key}.json")
     with locked(path):  # whoever comes second waits for the first one's answer
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             entry = json.loads(path.read_bytes())
@@ -127,45 +159,54 @@ def cached_json(kind: str, key: str, compute: Callable[[], Any]) -> Any:
 
 
 def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
-    """A folder that is filled once. It is filled again if a file has since been added, lost or written to."""
-    folder = _entry(kind, key)
-    seal = folder.with_name(f"{key}.contents")
+    """Return the folder cached under `key`, calling `fill` on an empty one if there is none.
+
+    A checksum is kept beside the folder, so that it is filled again if a file has since been
+    added, lost or written to.
+    """
+    folder = _entry_path(kind, key)
+    checksum_file = folder.with_name(f"{key}.contents")
     with locked(folder):
-        if not (folder.is_dir() and seal.exists() and seal.read_bytes() == _listing(folder)):
-            seal.unlink(missing_ok=True)
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            fill(folder)
-            seal.write_bytes(_listing(folder))
+        was_filled = folder.is_dir() and checksum_file.exists()
+        if was_filled and checksum_file.read_bytes() == _folder_checksum(folder):
+            return folder
+        checksum_file.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        fill(folder)
+        checksum_file.write_bytes(_folder_checksum(folder))
     return folder
 
 
-def _listing(folder: Path) -> bytes:
-    paths = sorted(
-        os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names
-    )
-    return digest(
-        [(path, (status := os.lstat(path)).st_size, status.st_mtime_ns) for path in paths]
-    ).encode()
+def _folder_checksum(folder: Path) -> bytes:
+    """Hash the path, size and time of each file. No file is read."""
+    listing = []
+    for path in sorted(_files_under(folder)):
+        status = os.lstat(path)
+        listing.append((path, status.st_size, status.st_mtime_ns))
+    return digest(listing).encode()
 
 
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
-    """A temporary folder on the cache's disk, since /tmp is often small."""
+    """Make a temporary folder. It is on the cache's disk, since /tmp is often small."""
     with tempfile.TemporaryDirectory(dir=cache_dir("scratch")) as folder:
         yield Path(folder)
 
 
 @contextlib.contextmanager
 def locked(path: Path, *, shared: bool = False) -> Iterator[IO[bytes]]:
-    """Wait until no other process or thread is working on `path`."""
+    """Hold a lock on `path`, after waiting for any other process or thread that has it.
+
+    Any number may hold a `shared` lock at once.
+    """
     with path.with_name(f"{path.name}.flock").open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield file
 
 
 def is_sole_holder(lock: IO[bytes]) -> bool:
-    """Trade a shared lock for an exclusive one, if nobody else has it."""
+    """Say whether nobody else has this shared lock, and if so make it an exclusive one."""
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
