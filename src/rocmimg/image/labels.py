@@ -1,5 +1,6 @@
 """The labels on our images."""
 
+#: The value of the `FORMAT` label.
 FORMAT_VERSION = 1
 
 FORMAT = "io.rocmimg.format"

@@ -8,17 +8,27 @@ from dataclasses import dataclass, replace
 from rocmimg.errors import InputError
 
 DOCKER_HUB = "docker.io"
-_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
-# The docker SDK splits names but does not validate them, and importing it costs more than a cached build takes.
+
+# The docker SDK splits names but does not validate them, and importing it costs more than a
+# cached build takes.
+_DOTTED_HOST = r"[A-Za-z0-9][A-Za-z0-9-]*(?:\.[A-Za-z0-9-]+)+"
+#: Any other single word is a host only if it has a port.
+_WORD_WITH_PORT = r"[A-Za-z0-9][\w-]*:\d+"
+_REGISTRY = rf"(?:localhost|{_DOTTED_HOST})(?::\d+)?|{_WORD_WITH_PORT}"
+_PATH_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _REFERENCE = re.compile(
-    r"(?:(?P<registry>(?:localhost|[A-Za-z0-9][A-Za-z0-9-]*(?:\.[A-Za-z0-9-]+)+)(?::\d+)?|[A-Za-z0-9][\w-]*:\d+)/)?"
-    rf"(?P<repository>{_PART}(?:/{_PART})*)(?::(?P<tag>\w[\w.-]{{0,127}}))?(?:@(?P<digest>sha256:[0-9a-f]{{64}}))?",
+    rf"(?:(?P<registry>{_REGISTRY})/)?"
+    rf"(?P<repository>{_PATH_PART}(?:/{_PATH_PART})*)"
+    r"(?::(?P<tag>\w[\w.-]{0,127}))?"
+    r"(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
     re.ASCII,
 )
 
 
 @dataclass(frozen=True)
 class Reference:
+    """An image's full name: REGISTRY/REPOSITORY[:TAG][@DIGEST]."""
+
     registry: str
     repository: str
     tag: str | None = None
@@ -26,38 +36,47 @@ class Reference:
 
     @classmethod
     def parse(cls, text: str) -> Reference:
-        if not (match := _REFERENCE.fullmatch(text)):
-            raise InputError(
-                f"{text!r} is not an image name",
-                "Write [HOST/]NAME[:TAG], with NAME in lower case.",
-            )
-        registry = (match["registry"] or DOCKER_HUB).replace(f"index.{DOCKER_HUB}", DOCKER_HUB)
-        official = registry == DOCKER_HUB and "/" not in match["repository"]
-        return cls(
-            registry, "library/" * official + match["repository"], match["tag"], match["digest"]
-        )
+        """Read a name, and complete it as Docker does: `ubuntu` is docker.io/library/ubuntu."""
+        match = _REFERENCE.fullmatch(text)
+        if not match:
+            hint = "Write [HOST/]NAME[:TAG], with NAME in lower case."
+            raise InputError(f"{text!r} is not an image name", hint)
+        registry = match["registry"] or DOCKER_HUB
+        registry = registry.replace(f"index.{DOCKER_HUB}", DOCKER_HUB)
+        repository = match["repository"]
+        if registry == DOCKER_HUB and "/" not in repository:
+            repository = f"library/{repository}"
+        return cls(registry, repository, match["tag"], match["digest"])
 
     @property
     def name(self) -> str:
+        """The registry and the repository, with no tag or digest."""
         return f"{self.registry}/{self.repository}"
 
     @property
     def is_local(self) -> bool:
-        """localhost/ with no port is the convention for an image that is in no registry."""
+        """Whether the image is in no registry, which localhost/ with no port says by convention."""
         return self.registry == "localhost"
 
     def at(self, digest: str) -> Reference:
+        """Return the name of the image with this digest in the same repository."""
         return replace(self, tag=None, digest=digest)
 
     def __str__(self) -> str:
-        return (
-            self.name
-            + (f":{self.tag}" if self.tag else "")
-            + (f"@{self.digest}" if self.digest else "")
-        )
+        text = self.name
+        if self.tag:
+            text += f":{self.tag}"
+        if self.digest:
+            text += f"@{self.digest}"
+        return text
 
 
 def names_a_registry(name: str) -> bool:
-    """Only a host that is written out counts, so that nothing goes to Docker Hub by default."""
+    """Say whether an image's name begins with a registry's host.
+
+    Only a host that is written out counts, so that nothing goes to Docker Hub by default.
+    """
+    if Reference.parse(name).is_local:
+        return False
     match = _REFERENCE.fullmatch(name)
-    return not Reference.parse(name).is_local and bool(match and match["registry"])
+    return bool(match and match["registry"])

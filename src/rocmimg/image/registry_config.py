@@ -13,58 +13,62 @@ from rocmimg.image.reference import Reference
 from rocmimg.system.settings import config_home
 from rocmimg.system.textfiles import read_toml
 
-_KEYS = {"registry": str, "insecure-registries": list}
+_TYPE_OF_KEY = {"registry": str, "insecure-registries": list}
 
 
 def config_file() -> Path:
+    """Return the path of the settings file, which need not exist."""
     return config_home() / "rocmimg" / "config.toml"
 
 
-def _settings() -> dict[str, Any]:
-    table = read_toml(config_file()) if config_file().exists() else {}
+def _read_settings() -> dict[str, Any]:
+    """Read the settings file, and refuse an unknown key or a value of the wrong type."""
+    file = config_file()
+    if not file.exists():
+        return {}
+    table = read_toml(file)
+    hint = "It takes `registry`, a string, and `insecure-registries`, a list."
     for key, value in table.items():
-        if not isinstance(value, _KEYS.get(key, ())):
-            hint = "It takes `registry`, a string, and `insecure-registries`, a list."
-            raise InputError(
-                f"{config_file()}: cannot use `{key}`.{'' if key in _KEYS else nearest(key, _KEYS)}",
-                hint,
-            )
+        message = f"{file}: cannot use `{key}`."
+        if key not in _TYPE_OF_KEY:
+            raise InputError(message + nearest(key, _TYPE_OF_KEY), hint)
+        if not isinstance(value, _TYPE_OF_KEY[key]):
+            raise InputError(message, hint)
     return table
 
 
 def find_registry(flag: str | None) -> str | None:
-    """HOST/PREFIX, from the flag, the variable or the file."""
-    registry = (
-        flag or os.environ.get("ROCMIMG_REGISTRY") or _settings().get("registry") or ""
-    ).rstrip("/")
+    """Return the registry's HOST/PREFIX from the flag, the variable or the file, in that order."""
+    chosen = flag or os.environ.get("ROCMIMG_REGISTRY") or _read_settings().get("registry")
+    registry = (chosen or "").rstrip("/")
     if not registry:
         return None
     # Without a host, the engine would quietly take it for an account on Docker Hub.
-    if (
-        "://" in registry
-        or Reference.parse(f"{registry}/name").registry != registry.partition("/")[0]
-    ):
-        raise InputError(
-            f"the registry {registry!r} is not HOST/PREFIX",
-            "Write it like ghcr.io/my-team or docker.io/me.",
-        )
+    host = registry.partition("/")[0]
+    if "://" in registry or Reference.parse(f"{registry}/name").registry != host:
+        message = f"the registry {registry!r} is not HOST/PREFIX"
+        raise InputError(message, "Write it like ghcr.io/my-team or docker.io/me.")
     return registry
 
 
 def require_registry(flag: str | None) -> str:
+    """Return what `find_registry` finds, or raise `InputError` if no registry is set."""
     if registry := find_registry(flag):
         return registry
-    raise InputError(
-        "no registry is set",
-        f"Pass --registry HOST/PREFIX, set ROCMIMG_REGISTRY, or put `registry` in {config_file()}.",
+    hint = (
+        f"Pass --registry HOST/PREFIX, set ROCMIMG_REGISTRY, or put `registry` in {config_file()}."
     )
+    raise InputError("no registry is set", hint)
 
 
 def allows_plain_http(registry: str) -> bool:
-    """As for Docker: loopback, and whatever the user lists."""
+    """Say whether a registry may be used without TLS.
+
+    The rule is Docker's: loopback addresses, and whatever the user lists.
+    """
     host = urlsplit(f"//{registry}").hostname or ""
     try:
         is_loopback = ipaddress.ip_address(host).is_loopback
     except ValueError:
         is_loopback = host == "localhost"
-    return is_loopback or registry in _settings().get("insecure-registries", [])
+    return is_loopback or registry in _read_settings().get("insecure-registries", [])
