@@ -14,9 +14,10 @@ ENGINES: dict[str, type[Engine]] = {"docker": Docker, "podman": Podman}
 
 
 def find_engine(name: str | None = None) -> Engine:
-    """The named engine, or the first that answers."""
+    """Connect to the named engine, or to the first that answers."""
+    candidates = [name] if name else list(ENGINES)
     failures = []
-    for candidate in [name] if name else ENGINES:
+    for candidate in candidates:
         try:
             return ENGINES[candidate].connect()
         except ServiceError as error:

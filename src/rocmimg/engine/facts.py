@@ -8,6 +8,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class EngineFacts:
+    """What an engine says about its image store and its containers."""
+
     #: "docker" or "podman".
     name: str
     #: How it keeps images, such as overlay2.
@@ -19,7 +21,7 @@ class EngineFacts:
     rootless: bool = False
     #: Whether it gives containers SELinux labels.
     selinux: bool = False
-    #: Whether it can limit a container's CPUs, which without root needs a delegated control group.
+    #: Whether it can limit a container's CPUs. Without root that needs a delegated control group.
     limits_cpus: bool = True
     #: The OCI runtime's name, if the engine says.
     runtime: str = ""
