@@ -9,25 +9,33 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rocmimg.errors import ServiceError
+from rocmimg.image.model import PLATFORM
 from rocmimg.image.reference import Reference
 from rocmimg.progress import Progress, Unrepeated
 from rocmimg.registry.transport import Transport
 
+#: The media types of a list of images, one for each platform.
 INDEXES = (
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
 )
+#: The media types of one image's list of layers.
 MANIFESTS = (
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
-# Without all four, some registries report an existing image as unknown.
-_ACCEPT = {"Accept": ", ".join((*INDEXES, *MANIFESTS))}
+#: The media types of one image's settings and labels.
 CONFIGS = (
     "application/vnd.oci.image.config.v1+json",
     "application/vnd.docker.container.image.v1+json",
 )
-PLATFORM = ("linux", "amd64")
+_READABLE_TYPES = (*INDEXES, *MANIFESTS)
+# Without all four, some registries report an existing image as unknown.
+_ACCEPT = {"Accept": ", ".join(_READABLE_TYPES)}
+_DIGEST_HEADER = "Docker-Content-Digest"
+#: Signatures and attestations hang on tags that begin so.
+_ATTACHMENT_TAG_START = "sha256-"
+#: How many pages of tags are read before the list counts as endless.
 MOST_PAGES = 1000
 
 
@@ -36,150 +44,167 @@ class NotAnImageError(ServiceError):
 
 
 @dataclass(frozen=True)
-class Manifest:
+class ImageManifest:
+    """A manifest or an index, as the registry sent it."""
+
     digest: str
     media_type: str
     body: bytes
+    #: The body, parsed.
     fields: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class RemoteImage:
+    """What a registry tells about an image without its being pulled."""
+
     #: What the name resolves to: the index, if there is one.
     digest: str
-    #: Compressed.
+    #: In bytes, compressed.
     layer_sizes: list[int]
     labels: dict[str, str]
     created: str | None
 
 
 class Client:
+    """Asks one registry about its images. With `pushing`, it may also move tags."""
+
     def __init__(
         self, registry: str, progress: Progress | None = None, pushing: bool = False
     ) -> None:
         self.transport = Transport(registry, pushing)
         self.progress = Unrepeated(progress or Progress())
 
-    def _announce(self, reference: Reference) -> None:
-        self.progress.step(f"Asking the registry about {reference.name}")
-
-    def _garbled(self, what: str) -> ServiceError:
-        return ServiceError(
-            f"{self.transport.registry} sent {what}",
-            "Try again; if it persists, suspect a proxy or the registry.",
-        )
-
-    def _parsed(self, body: bytes, *claimed: str | None) -> tuple[str, dict[str, Any]]:
-        digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
-        if wrong := [claim for claim in claimed if claim and claim != digest]:
-            raise self._garbled(f"{digest} in place of {wrong[0]}")
-        try:
-            return digest, dict(json.loads(body))
-        except (ValueError, TypeError) as error:
-            raise self._garbled("something that is not a JSON object") from error
-
-    @staticmethod
-    def _path(reference: Reference) -> str:
-        return (
-            f"/v2/{reference.repository}/manifests/{reference.digest or reference.tag or 'latest'}"
-        )
-
     def digest(self, reference: Reference) -> str | None:
-        """By HEAD where possible, which Docker Hub does not count against the pull limit."""
+        """Return the digest that a name resolves to, or None if the registry lacks it.
+
+        It asks by HEAD where possible, which Docker Hub does not count against the pull limit.
+        """
         self._announce(reference)
-        response = self.transport.request("HEAD", self._path(reference), _ACCEPT)
-        if response is None or "Docker-Content-Digest" in response.headers:
-            return None if response is None else response.headers["Docker-Content-Digest"]
+        response = self.transport.request("HEAD", _manifest_path(reference), _ACCEPT)
+        if response is None:
+            return None
+        if _DIGEST_HEADER in response.headers:
+            return response.headers[_DIGEST_HEADER]
         manifest = self.manifest(reference)
         return manifest.digest if manifest else None
 
-    def manifest(self, reference: Reference) -> Manifest | None:
+    def manifest(self, reference: Reference) -> ImageManifest | None:
+        """Return the manifest or index of that name, or None if the registry lacks it."""
         self._announce(reference)
-        response = self.transport.request("GET", self._path(reference), _ACCEPT)
+        response = self.transport.request("GET", _manifest_path(reference), _ACCEPT)
         if response is None:
             return None
-        digest, fields = self._parsed(
-            response.content, reference.digest, response.headers.get("Docker-Content-Digest")
-        )
+        body = response.content
+        digest = self._verified_digest(body, reference.digest, response.headers.get(_DIGEST_HEADER))
+        fields = self._json_object(body)
         media_type = response.headers.get("Content-Type", "").partition(";")[0].strip()
-        if media_type.startswith("application/vnd.") and media_type not in (*INDEXES, *MANIFESTS):
-            raise NotAnImageError(
-                f"{reference} is not an image that we can read, but {media_type}", "Check the name."
-            )
-        if (
-            media_type not in (*INDEXES, *MANIFESTS)
-            or fields.get("mediaType", media_type) != media_type
-        ):
-            raise self._garbled(f"{fields.get('mediaType', 'a body')} as {media_type}")
-        return Manifest(digest, media_type, response.content, fields)
+        is_readable = media_type in _READABLE_TYPES
+        if not is_readable and media_type.startswith("application/vnd."):
+            message = f"{reference} is not an image that we can read, but {media_type}"
+            raise NotAnImageError(message, "Check the name.")
+        if not is_readable or fields.get("mediaType", media_type) != media_type:
+            raise self._bad_answer(f"{fields.get('mediaType', 'a body')} as {media_type}")
+        return ImageManifest(digest, media_type, body, fields)
 
     def image(self, reference: Reference) -> RemoteImage | None:
-        top = manifest = self.manifest(reference)
+        """Describe the image of that name for our platform, or return None if there is none."""
+        top = self.manifest(reference)
         if top is None:
             return None
         try:
-            if top.media_type in INDEXES:  # its unknown/unknown entries are attestations
-                platforms = {
-                    (e.get("platform", {}).get("os"), e.get("platform", {}).get("architecture")): e[
-                        "digest"
-                    ]
-                    for e in reversed(top.fields["manifests"])
-                }
-                if PLATFORM not in platforms:
-                    raise NotAnImageError(
-                        f"{reference} has no image for {'/'.join(PLATFORM)}", "Check the name."
-                    )
-                manifest = self.manifest(reference.at(platforms[PLATFORM]))
-            fields = manifest.fields if manifest else {}
-            if (kind := fields["config"].get("mediaType", CONFIGS[0])) not in CONFIGS:
-                raise NotAnImageError(f"{reference} is not an image, but {kind}", "Check the name.")
-            blob = self.transport.request(
-                "GET", f"/v2/{reference.repository}/blobs/{fields['config']['digest']}"
-            )
-            _, config = self._parsed(blob.content if blob else b"", fields["config"]["digest"])
-            labels = (config.get("config") or {}).get("Labels") or {}
+            fields = self._fields_for_our_platform(reference, top)
+            config = self._read_config(reference, fields["config"])
+            settings = config.get("config") or {}
             return RemoteImage(
-                top.digest,
-                [int(layer["size"]) for layer in fields["layers"]],
-                labels,
-                config.get("created"),
+                digest=top.digest,
+                layer_sizes=[int(layer["size"]) for layer in fields["layers"]],
+                labels=settings.get("Labels") or {},
+                created=config.get("created"),
             )
         except (KeyError, TypeError, AttributeError) as error:
-            raise self._garbled(f"an incomplete manifest for {reference}") from error
+            raise self._bad_answer(f"an incomplete manifest for {reference}") from error
+
+    def _fields_for_our_platform(self, reference: Reference, top: ImageManifest) -> dict[str, Any]:
+        """Return the fields of `top` or, if it is an index, of its manifest for our platform."""
+        if top.media_type not in INDEXES:
+            return top.fields
+        # An index also lists attestations, under the platform unknown/unknown.
+        digests: dict[str, str] = {}
+        for entry in reversed(top.fields["manifests"]):  # so that a platform's first entry wins
+            platform = entry.get("platform", {})
+            digests[f"{platform.get('os')}/{platform.get('architecture')}"] = entry["digest"]
+        if PLATFORM not in digests:
+            raise NotAnImageError(f"{reference} has no image for {PLATFORM}", "Check the name.")
+        manifest = self.manifest(reference.at(digests[PLATFORM]))
+        return manifest.fields if manifest else {}
+
+    def _read_config(self, reference: Reference, descriptor: dict[str, Any]) -> dict[str, Any]:
+        """Download the configuration that a manifest points to."""
+        media_type = descriptor.get("mediaType", CONFIGS[0])
+        if media_type not in CONFIGS:
+            message = f"{reference} is not an image, but {media_type}"
+            raise NotAnImageError(message, "Check the name.")
+        digest = descriptor["digest"]
+        response = self.transport.request("GET", f"/v2/{reference.repository}/blobs/{digest}")
+        body = response.content if response else b""
+        self._verified_digest(body, digest)
+        return self._json_object(body)
 
     def tags(self, reference: Reference) -> list[str]:
+        """Return the repository's tags in order, without those of signatures and attestations."""
         self._announce(reference)
         found: set[str] = set()
         path: str | None = f"/v2/{reference.repository}/tags/list"
         for _ in range(MOST_PAGES):
             response = self.transport.request("GET", path) if path else None
             if response is None:
-                # Signatures and attestations hang on tags of this form.
-                return sorted(tag for tag in found if not tag.startswith("sha256-"))
-            found.update(self._parsed(response.content)[1].get("tags") or [])
+                return sorted(tag for tag in found if not tag.startswith(_ATTACHMENT_TAG_START))
+            found.update(self._json_object(response.content).get("tags") or [])
             path = response.links.get("next", {}).get("url")
-        raise self._garbled(f"more than {MOST_PAGES} pages of tags")
+        raise self._bad_answer(f"more than {MOST_PAGES} pages of tags")
 
     def require_push_access(self, reference: Reference) -> None:
-        """Raise AccessError unless the registry lets us begin an upload. Nothing is uploaded."""
-        begun = self.transport.request("POST", f"/v2/{reference.repository}/blobs/uploads/")
-        if begun is not None and "Location" in begun.headers:
-            with contextlib.suppress(
-                ServiceError
-            ):  # not every registry can cancel one; then it expires
-                self.transport.request("DELETE", begun.headers["Location"])
+        """Raise `AccessError` unless the registry lets us begin an upload. Nothing is uploaded."""
+        upload = self.transport.request("POST", f"/v2/{reference.repository}/blobs/uploads/")
+        if upload is not None and "Location" in upload.headers:
+            # Not every registry can cancel an upload; then it expires.
+            with contextlib.suppress(ServiceError):
+                self.transport.request("DELETE", upload.headers["Location"])
 
     def point(self, tag: Reference, digest: str) -> None:
         """Move a tag to an image that the same repository already has."""
         if self.digest(tag) == digest:
             return
-        manifest = self.manifest(tag.at(digest))
-        path = self._path(replace(tag, digest=None))
-        if (
-            manifest is None
-            or self.transport.request(
-                "PUT", path, {"Content-Type": manifest.media_type}, manifest.body
-            )
-            is None
-        ):
-            raise self._garbled(f"no answer when asked to move {tag}")
+        if manifest := self.manifest(tag.at(digest)):
+            path = _manifest_path(replace(tag, digest=None))
+            headers = {"Content-Type": manifest.media_type}
+            if self.transport.request("PUT", path, headers, manifest.body) is not None:
+                return
+        raise self._bad_answer(f"no answer when asked to move {tag}")
+
+    def _announce(self, reference: Reference) -> None:
+        self.progress.step(f"Asking the registry about {reference.name}")
+
+    def _verified_digest(self, body: bytes, *claimed_digests: str | None) -> str:
+        """Return the body's digest, which must equal each claimed digest that is given."""
+        digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
+        for claimed in claimed_digests:
+            if claimed and claimed != digest:
+                raise self._bad_answer(f"{digest} in place of {claimed}")
+        return digest
+
+    def _json_object(self, body: bytes) -> dict[str, Any]:
+        try:
+            return dict(json.loads(body))
+        except (ValueError, TypeError) as error:
+            raise self._bad_answer("something that is not a JSON object") from error
+
+    def _bad_answer(self, what: str) -> ServiceError:
+        hint = "Try again; if it persists, suspect a proxy or the registry."
+        return ServiceError(f"{self.transport.registry} sent {what}", hint)
+
+
+def _manifest_path(reference: Reference) -> str:
+    digest_or_tag = reference.digest or reference.tag or "latest"
+    return f"/v2/{reference.repository}/manifests/{digest_or_tag}"

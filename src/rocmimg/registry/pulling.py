@@ -16,30 +16,44 @@ from rocmimg.progress import Progress
 from rocmimg.registry.client import Client, NotAnImageError, RemoteImage
 
 # ROCm images unpack to between 2.5 and 4 times their download.
-LEAST_GROWTH, MOST_GROWTH = 2.5, 4
+LEAST_GROWTH = 2.5
+MOST_GROWTH = 4
+_PARALLEL_LOOKUPS = 4
 
 
 def gigabytes(size: float) -> str:
+    """Format a number of bytes, such as "1.5 GB"."""
     return f"{size / 1e9:.1f} GB"
 
 
 def require_room(engine: Engine, image: RemoteImage, name: str, progress: Progress) -> None:
-    facts, size = engine.read_facts(), sum(image.layer_sizes)
+    """Refuse an image that cannot fit on the engine's disk, and warn of one that may not."""
+    facts = engine.read_facts()
     if facts.folder is None:
         return
-    kept = size if facts.keeps_downloads else 0
-    least, most = size * LEAST_GROWTH + kept, size * MOST_GROWTH + kept
+    download_size = sum(image.layer_sizes)
+    least = download_size * LEAST_GROWTH
+    most = download_size * MOST_GROWTH
+    if facts.keeps_downloads:
+        least += download_size
+        most += download_size
     free = shutil.disk_usage(facts.folder).free
-    message = f"{name} takes {gigabytes(least)} to {gigabytes(most)}, and {facts.folder} has {gigabytes(free)} free"
+    message = (
+        f"{name} takes {gigabytes(least)} to {gigabytes(most)}, "
+        f"and {facts.folder} has {gigabytes(free)} free"
+    )
     if free < least:
-        hint = f"Free some space. If most of its layers are here already, run `{engine.name} pull` yourself."
+        hint = (
+            "Free some space. "
+            f"If most of its layers are here already, run `{engine.name} pull` yourself."
+        )
         raise ServiceError(message, hint)
     if free < most:
         progress.warn(message)
 
 
 def pull_checked(engine: Engine, reference: Reference, progress: Progress) -> None:
-    """Pull, after seeing that it fits."""
+    """Pull an image, after seeing that it fits on the disk."""
     try:
         remote = Client(reference.registry, progress).image(reference)
     except ServiceError as error:  # the engine may have a mirror or a proxy that we lack
@@ -51,31 +65,37 @@ def pull_checked(engine: Engine, reference: Reference, progress: Progress) -> No
 
 
 def find_published(reference: Reference, progress: Progress) -> RemoteImage:
+    """Look up one of our images, or raise `InputError` with the archs that are published."""
     client = Client(reference.registry, progress)
     if image := client.image(reference):
         return image
-    others = [tag for tag in client.tags(reference) if "-" not in tag]
-    has = f" It has {', '.join(others)}." if others else ""
+    message = f"{reference} is not published."
+    moving_tags = [tag for tag in client.tags(reference) if "-" not in tag]
+    if moving_tags:
+        message += f" It has {', '.join(moving_tags)}."
     name = reference.repository.rpartition("/")[2]
-    raise InputError(
-        f"{reference} is not published.{has}", f"Build it with `rocmimg build {name} --arch ARCH`."
-    )
+    raise InputError(message, f"Build it with `rocmimg build {name} --arch ARCH`.")
 
 
 def pull_published(engine: Engine, reference: Reference, progress: Progress) -> Reference:
-    """By digest, so that the image is the one that was looked up even if the tag moves meanwhile."""
+    """Pull one of our images unless the engine has it, and return its name by digest.
+
+    The pull is by digest, so that it brings the image that was looked up even if the tag moves.
+    """
     remote = find_published(reference, progress)
-    exact = reference.at(remote.digest)
-    if (image := engine.inspect(str(exact))) is None:
+    by_digest = reference.at(remote.digest)
+    image = engine.inspect(str(by_digest))
+    if image is None:
         require_room(engine, remote, str(reference), progress)
-        engine.transfer("pull", exact, progress)
-        image = engine.require(str(exact))
+        engine.transfer("pull", by_digest, progress)
+        image = engine.require(str(by_digest))
     if reference.tag:
         engine.tag(image.id, str(replace(reference, digest=None)))
-    return exact
+    return by_digest
 
 
 def list_published(repository: Reference, progress: Progress) -> list[dict[str, Any]]:
+    """Describe each tagged image of a repository, as `tags --json` prints it."""
     client = Client(repository.registry, progress)
     tags = client.tags(repository)
 
@@ -86,24 +106,25 @@ def list_published(repository: Reference, progress: Progress) -> list[dict[str, 
             progress.warn(f"{error}, so it is not listed")
             return None
 
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(_PARALLEL_LOOKUPS) as pool:
         images = list(pool.map(image_at, tags))
-    return [
-        {
-            "tag": tag,
-            "digest": image.digest,
-            "arch": image.labels.get(labels.ARCH),
-            "size": sum(image.layer_sizes),
-            "created": image.created,
-            "versions": _versions(image),
-            "not_checked": list(filter(None, image.labels.get(labels.NOT_CHECKED, "").split(","))),
-        }
-        for tag, image in zip(tags, images, strict=True)
-        if image
-    ]
+    return [_describe(tag, image) for tag, image in zip(tags, images, strict=True) if image]
 
 
-def _versions(image: RemoteImage) -> dict[str, str]:
+def _describe(tag: str, image: RemoteImage) -> dict[str, Any]:
+    not_checked = image.labels.get(labels.NOT_CHECKED, "").split(",")
+    return {
+        "tag": tag,
+        "digest": image.digest,
+        "arch": image.labels.get(labels.ARCH),
+        "size": sum(image.layer_sizes),
+        "created": image.created,
+        "versions": _protected_versions(image),
+        "not_checked": [check for check in not_checked if check],
+    }
+
+
+def _protected_versions(image: RemoteImage) -> dict[str, str]:
     try:
         return dict(json.loads(image.labels.get(labels.VERSIONS, "{}")))
     except (ValueError, TypeError):  # someone else's image in the same repository
