@@ -15,38 +15,40 @@ from rocmimg.inspection.environments import ImageEnvironment
 from rocmimg.progress import Progress
 from rocmimg.system import storage
 
+# The registry client is imported inside functions, since a cached build does not need `requests`.
+
 
 @contextlib.contextmanager
 def pinned_for_build(base: Base, engine: Engine) -> Iterator[None]:
-    """A new local name stays only if a build on it succeeds. The last of several to fail takes it away."""
-    provisional = storage.cache_dir("bases") / f"{engine.name}-{base.image.id}"
-    with storage.locked(provisional, shared=True) as lock:
+    """Make sure that the engine knows the base by its pinned name while a build runs.
+
+    A base with no usable digest gets a local tag. A new tag is provisional until some build on it
+    succeeds. If every build that shares it fails, the last one to end removes it, unless it is
+    the image's only tag.
+    """
+    provisional_mark = storage.cache_dir("bases") / f"{engine.name}-{base.image.id}"
+    with storage.locked(provisional_mark, shared=True) as lock:
         if base.is_only_here and engine.inspect(base.pinned) is None:
-            provisional.touch()
+            provisional_mark.touch()
             engine.tag(base.image.id, base.pinned)
         try:
             yield
         except BaseException:
-            # If the engine is gone the name has to stay; the first error is the one to report.
+            # If the engine is gone the tag has to stay; the first error is the one to report.
             with contextlib.suppress(RocmimgError):
-                if (
-                    storage.is_sole_holder(lock)
-                    and provisional.exists()
-                    and len(engine.require(base.pinned).tags) > 1
-                ):
+                is_unwanted = storage.is_sole_holder(lock) and provisional_mark.exists()
+                if is_unwanted and len(engine.require(base.pinned).tags) > 1:
                     engine.untag(base.pinned)
             raise
-        provisional.unlink(missing_ok=True)
+        provisional_mark.unlink(missing_ok=True)
 
 
 def find_or_pull(engine: Engine, name: str, progress: Progress) -> Image:
-    """The image of that name, pulled if the engine lacks it."""
+    """Return the image of that name, pulled if the engine lacks it. Refuse other platforms."""
     image = engine.inspect(name) or _pull(engine, name, progress)
     if image.platform != PLATFORM:
-        hint = f"Pull or build it with {PLATFORM_FLAG}."
-        raise InputError(
-            f"{engine.name}'s {name} is for {image.platform}, and ROCm needs {PLATFORM}", hint
-        )
+        message = f"{engine.name}'s {name} is for {image.platform}, and ROCm needs {PLATFORM}"
+        raise InputError(message, f"Pull or build it with {PLATFORM_FLAG}.")
     return image
 
 
@@ -60,59 +62,77 @@ def _pull(engine: Engine, name: str, progress: Progress) -> Image:
     pull_checked(engine, reference, progress)
     image = engine.require(str(reference))
     names = _names_by_digest(image, reference)
-    if (
-        len(names) == 1
-    ):  # of several, some may be left from when Podman had the image under another name
-        _seen_in_registry(names[0]).touch()
+    # Of several digests, some may be left from when Podman had the image under another name.
+    if len(names) == 1:
+        _registry_mark(names[0]).touch()
     return image
 
 
 def obtain(engine: Engine, name: str, progress: Progress, digest: str | None = None) -> Base:
-    """The base of that name, pulled if the engine lacks it. A lock's `digest` goes before the tag."""
+    """Find or pull a base, and learn which digest it has in its registry, if any.
+
+    A lock's `digest` takes the place of the tag in `name`.
+    """
     reference = Reference.parse(name)
-    wanted = reference.at(digest) if digest else reference
-    image = find_or_pull(engine, str(wanted) if digest else name, progress)
+    if digest:
+        reference = reference.at(digest)
+        image = find_or_pull(engine, str(reference), progress)
+    else:
+        image = find_or_pull(engine, name, progress)
     if reference.is_local:
         return Base(name, image, None)
-    if wanted.digest:
-        usable = engine.came_from_registry(image, wanted.at(wanted.digest), progress) is not False
-        return Base(name, image, wanted.digest, builds_by_digest=usable)
+    if reference.digest:
+        verdict = engine.came_from_registry(image, reference.at(reference.digest), progress)
+        return Base(name, image, reference.digest, builds_by_digest=verdict is not False)
+    return Base(name, image, _digest_in_registry(engine, image, reference, progress))
+
+
+def _digest_in_registry(
+    engine: Engine, image: Image, reference: Reference, progress: Progress
+) -> str | None:
+    """Return the first of the image's digests that its registry has, or None."""
     candidates = _names_by_digest(image, reference)
-    for candidate in sorted(candidates, key=lambda entry: not _seen_in_registry(entry).exists()):
+    seen_first = sorted(candidates, key=lambda name: not _registry_mark(name).exists())
+    for candidate in seen_first:
         verdict = engine.came_from_registry(image, candidate, progress)
-        if verdict or (verdict is None and _registry_may_have(candidate, progress)):
-            return Base(name, image, candidate.digest)
-    return Base(name, image, None)
+        if verdict is None:
+            verdict = _registry_may_have(candidate, progress)
+        if verdict:
+            return candidate.digest
+    return None
 
 
 def _names_by_digest(image: Image, reference: Reference) -> list[Reference]:
-    listed = [Reference.parse(entry) for entry in image.digests]
+    """Return the NAME@DIGEST names that the engine lists for the image in that repository."""
+    listed = map(Reference.parse, image.digests)
     return sorted((entry for entry in listed if entry.name == reference.name), key=str)
 
 
-def _seen_in_registry(name: Reference) -> Path:
-    """A file that exists once a registry was seen to have this digest."""
+def _registry_mark(name: Reference) -> Path:
+    """Return the path of a file that exists once a registry was seen to have this digest."""
     return storage.cache_dir("origins") / storage.digest(str(name))
 
 
 def _registry_may_have(name: Reference, progress: Progress) -> bool:
-    if _seen_in_registry(name).exists():
+    """Ask the registry for this digest, and return False only if it says that it lacks it."""
+    if _registry_mark(name).exists():
         return True
     from rocmimg.registry.client import Client
 
     try:
-        if not Client(name.registry, progress).digest(name):
-            return False
-    except (
-        ServiceError
-    ) as error:  # it may well have been pulled, through a mirror or before the registry went down
+        digest = Client(name.registry, progress).digest(name)
+    except ServiceError as error:
+        # It may well have been pulled, through a mirror or before the registry went down.
         progress.warn(
             f"cannot confirm that {name} is in its registry, so it may be valid only here: {error}"
         )
         return True
-    _seen_in_registry(name).touch()
+    if not digest:
+        return False
+    _registry_mark(name).touch()
     return True
 
 
 def environment_of(engine: Engine, name: str, progress: Progress) -> ImageEnvironment:
+    """Return the Python environment of the named image, pulled if the engine lacks it."""
     return ImageEnvironment(engine, find_or_pull(engine, name, progress), name)

@@ -12,30 +12,34 @@ from rocmimg.progress import Progress
 from rocmimg.system import storage
 from rocmimg.system.probe_runner import Environment, probe_files
 
+_INVENTORY_FILE = "inventory.json"
+_FINGERPRINTS_FILE = "fingerprints.jsonl"
+
 
 def take_inventory(
     environment: Environment, progress: Progress, fingerprints: Path | None = None
 ) -> Inventory:
-    """An image's is cached, always with fingerprints. Elsewhere they are taken only if given a file to go to."""
+    """Ask the probe what an environment holds.
+
+    An image never changes, so its inventory is cached, and always has fingerprints. In any other
+    environment they are taken only if `fingerprints` names a file to write them to.
+    """
     rules = load_policy().probe_rules
 
-    def ask(output: Path | None) -> dict[str, Any]:
+    def ask(fingerprints_file: Path | None) -> dict[str, Any]:
         progress.step(f"Taking the inventory of {environment.label}")
-        answer, _ = environment.ask(
-            "inventory", {"rules": rules, "fingerprints": bool(output)}, output=output
-        )
-        return {"format": FORMAT, **answer}
+        request = {"rules": rules, "fingerprints": bool(fingerprints_file)}
+        reply = environment.ask("inventory", request, output=fingerprints_file)
+        return {"format": FORMAT, **reply.answer}
 
     if environment.key is None:
         return Inventory.from_json(ask(fingerprints), fingerprints)
 
     def fill(folder: Path) -> None:
-        storage.write_text(
-            folder / "inventory.json", json.dumps(ask(folder / "fingerprints.jsonl"))
-        )
+        answer = ask(folder / _FINGERPRINTS_FILE)
+        storage.write_text(folder / _INVENTORY_FILE, json.dumps(answer))
 
     key = storage.digest(FORMAT, environment.key, rules, probe_files(checks=False))
     folder = storage.cached_folder("inventories", key, fill)
-    return Inventory.from_json(
-        json.loads((folder / "inventory.json").read_bytes()), folder / "fingerprints.jsonl"
-    )
+    stored = json.loads((folder / _INVENTORY_FILE).read_bytes())
+    return Inventory.from_json(stored, folder / _FINGERPRINTS_FILE)

@@ -11,26 +11,32 @@ from rocmimg.image.report import Report
 from rocmimg.probe.seal import IMAGE_STATE
 from rocmimg.system import storage
 
+#: The parts of the report, one for each stage that runs checks.
+_REPORT_FILES = ("stack-checks.json", "image-checks.json")
+
 
 def read_image_report(engine: Engine, image_id: str) -> Report:
-    """What the checks said when the image was built."""
+    """Return what the checks said when the image was built."""
 
-    def read() -> list[Any]:
+    def read_parts() -> list[Any]:
         files = engine.read_folder(image_id, f"{IMAGE_STATE}/reports")
         try:
-            return [json.loads(files[f"{phase}-checks.json"]) for phase in ("stack", "image")]
+            return [json.loads(files[name]) for name in _REPORT_FILES]
         except (KeyError, ValueError) as error:
-            raise InputError(
-                "the image holds no check report", "Build it with `rocmimg build`."
-            ) from error
+            hint = "Build it with `rocmimg build`."
+            raise InputError("the image holds no check report", hint) from error
 
-    return Report.from_json(*storage.cached_json("reports", image_id, read))
+    return Report.from_json(*storage.cached_json("reports", image_id, read_parts))
 
 
 def note_own_build(image_id: str) -> None:
+    """Record in the cache that this image came out of our checks."""
     (storage.cache_dir("built") / image_id).touch()
 
 
 def is_own_build(image_id: str) -> bool:
-    """Whether this very image came out of our checks, rather than being built on top of one that did."""
+    """Say whether this very image came out of our checks.
+
+    Its report cannot tell, since an image that is built on top of ours inherits that.
+    """
     return (storage.cache_dir("built") / image_id).exists()
