@@ -10,7 +10,7 @@ from pathlib import Path
 from rocmimg.engine import Engine
 from rocmimg.errors import BuildError, RocmimgError, ServiceError
 from rocmimg.image.report import CheckFailedError, CheckResult, Report
-from rocmimg.probe.main import ERROR_MARK, STEP_MARK
+from rocmimg.probe.protocol import ERROR_MARK, STEP_MARK
 from rocmimg.probe.vocabulary import Status
 
 LINES_SHOWN = 25

@@ -14,7 +14,7 @@ from rocmimg.build.order import Order
 from rocmimg.engine import BuildRequest, Engine
 from rocmimg.errors import BuildError
 from rocmimg.probe.cpus import usable_cpus
-from rocmimg.probe.main import STEP_MARK
+from rocmimg.probe.protocol import STEP_MARK
 from rocmimg.progress import Progress
 from rocmimg.render.context import Files, synchronise
 from rocmimg.render.dockerfile import FOLDERS

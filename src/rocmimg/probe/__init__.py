@@ -1,4 +1,8 @@
-"""The part of rocmimg that runs inside images: Python 3.10+, the standard library, and nothing else from rocmimg.
+"""The part of rocmimg that runs inside images.
 
-It is copied there under another package name, so its imports are relative.
+It needs only Python 3.10 and the standard library, and imports nothing else from rocmimg. It is
+copied into images under another package name, so its imports are relative.
+
+Build steps get a copy without `checks/`, so that changing a check rebuilds nothing. The files in
+this folder must therefore import `checks/` only inside functions.
 """

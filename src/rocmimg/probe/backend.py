@@ -1,4 +1,4 @@
-"""Calls a project's build backend without isolation, so that it builds against the image's own torch."""
+"""Calls a project's build backend without isolation, so that it builds against the base's torch."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
-# A fresh interpreter: backends change directory, patch distutils and import from the project.
+# This runs in a fresh interpreter, because backends change directory, patch distutils and import
+# from the project.
 CALL_HOOK = """
-import functools, importlib, sys
-hook, output, backend, *backend_path = sys.argv[1:]
+import importlib, sys
+hook, output, backend_name, *backend_path = sys.argv[1:]
 sys.path[:1] = backend_path
-module, _, attribute = backend.partition(":")
-backend = functools.reduce(getattr, filter(None, attribute.split(".")), importlib.import_module(module))
+module, _, attributes = backend_name.partition(":")
+backend = importlib.import_module(module)
+for attribute in filter(None, attributes.split(".")):
+    backend = getattr(backend, attribute)
 if hook == "prepare_metadata_for_build_wheel" and not hasattr(backend, hook):
     hook = "build_wheel"
 getattr(backend, hook)(output)
@@ -31,28 +34,40 @@ def call_hook(
     tools: Path,
     env: Mapping[str, str],
 ) -> None:
-    """`tools` holds the locked build requirements, which never enter the image."""
+    """Call one hook of a project's build backend, which leaves its result in `output`.
+
+    `system` names the backend. `tools` holds the locked build requirements, which never enter the
+    image.
+    """
     output.mkdir(parents=True, exist_ok=True)
     env = dict(env)
-    for variable, folder in (("PYTHONPATH", tools), ("PATH", tools / "bin")):
-        env[variable] = os.pathsep.join(filter(None, (str(folder), env.get(variable))))
+    _put_first(env, "PYTHONPATH", tools)
+    _put_first(env, "PATH", tools / "bin")
     backend_path = [str(project / entry) for entry in system["backend_path"]]
     command = [sys.executable, "-c", CALL_HOOK, hook, str(output), system["backend"], *backend_path]
     subprocess.run(command, cwd=project, env=env, check=True, stdout=sys.stderr)
 
 
+def _put_first(env: dict[str, str], search_path: str, folder: Path) -> None:
+    entries = [str(folder)]
+    if existing := env.get(search_path):
+        entries.append(existing)
+    env[search_path] = os.pathsep.join(entries)
+
+
 def built_metadata(output: Path) -> str:
-    """The METADATA that a hook left in `output`, loose or in a wheel."""
-    for loose in output.glob("*.dist-info/METADATA"):
+    """Return the METADATA that a hook left in `output`, loose or in a wheel."""
+    if loose := next(output.glob("*.dist-info/METADATA"), None):
         return loose.read_text("utf-8")
     return wheel_metadata(next(output.glob("*.whl")))
 
 
 def wheel_metadata(wheel: Path | IO[bytes]) -> str:
+    """Return the text of a wheel's own METADATA, never that of a package which it vendors."""
     with zipfile.ZipFile(wheel) as archive:
-        name = next(
-            name
-            for name in archive.namelist()
-            if name.count("/") == 1 and name.endswith(".dist-info/METADATA")
-        )
+        name = next(filter(_is_top_level_metadata, archive.namelist()))
         return archive.read(name).decode("utf-8", "replace")
+
+
+def _is_top_level_metadata(name: str) -> bool:
+    return name.count("/") == 1 and name.endswith(".dist-info/METADATA")

@@ -1,4 +1,7 @@
-"""Lists the gfx targets in a .hip_fatbin section: a run of clang offload bundles, plain or compressed."""
+"""Lists the gfx targets in a .hip_fatbin section.
+
+The section is a run of clang offload bundles, plain or compressed, with zeros between them.
+"""
 
 from __future__ import annotations
 
@@ -7,24 +10,45 @@ import functools
 import struct
 import zlib
 from collections.abc import Callable
+from typing import NamedTuple
 
+#: Given an offset and a size, returns those bytes of a file, or fewer at its end.
 Reader = Callable[[int, int], bytes]
 
-PLAIN = b"__CLANG_OFFLOAD_BUNDLE__"
-COMPRESSED = b"CCOB"
-# A bundle's table of contents comes first, so its code never has to be read or decompressed.
-CONTENTS_BYTES = 64 << 10
-# zstd yields nothing until it has a whole block, of at most 128 KiB.
-COMPRESSED_BYTES = 192 << 10
+PLAIN_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
+ENTRY_COUNT = struct.Struct("<Q")
+#: Where an entry's code starts, its size, and the length of the name that follows.
+ENTRY_HEADER = struct.Struct("<QQQ")
+
+COMPRESSED_MAGIC = b"CCOB"
+COMPRESSED_VERSION = struct.Struct("<4xH")
+#: For each version of the format: the method of compression, and the bundle's whole length.
 COMPRESSED_HEADERS = {2: struct.Struct("<6xHI12x"), 3: struct.Struct("<6xHQ16x")}
+ZLIB_METHOD = 0
+
+#: How much is read at a time in search of the next bundle.
+SEARCH_BYTES = 4 << 10
+#: A bundle's table of contents comes first, so its code never has to be read or decompressed.
+CONTENTS_BYTES = 64 << 10
+#: zstd yields nothing until it has a whole block, of at most 128 KiB.
+COMPRESSED_BYTES = 192 << 10
+
+
+class _Bundle(NamedTuple):
+    targets: set[str]
+    #: The bytes that it takes in the section.
+    length: int
 
 
 def bundle_targets(read: Reader, offset: int, size: int) -> set[str] | None:
-    """None when any part cannot be read: a partial list would pass for proof that a target is missing."""
+    """Return the targets of all the bundles in a section, or None if any part cannot be read.
+
+    A partial list would pass for proof that a target is missing.
+    """
     targets: set[str] = set()
     end = offset + size
     while offset < end:
-        head = read(offset, min(4096, end - offset))
+        head = read(offset, min(SEARCH_BYTES, end - offset))
         if not head:
             return None
         padding = len(head) - len(head.lstrip(b"\0"))
@@ -32,56 +56,65 @@ def bundle_targets(read: Reader, offset: int, size: int) -> set[str] | None:
             offset += padding
             continue
         try:
-            if head.startswith(COMPRESSED):
-                names, length = _compressed(read, offset)
+            if head.startswith(COMPRESSED_MAGIC):
+                bundle = _parse_compressed(read(offset, COMPRESSED_BYTES))
             else:
-                names, length = _contents(read(offset, CONTENTS_BYTES))
+                bundle = _parse_plain(read(offset, CONTENTS_BYTES))
         except (ValueError, struct.error, zlib.error):
             return None
-        targets |= names
-        offset += length
+        targets |= bundle.targets
+        offset += bundle.length
     return targets or None
 
 
-def _contents(data: bytes) -> tuple[set[str], int]:
-    if not data.startswith(PLAIN):
+def _parse_plain(data: bytes) -> _Bundle:
+    """Read the table of contents at the start of a plain bundle."""
+    if not data.startswith(PLAIN_MAGIC):
         raise ValueError("not a bundle")
-    (count,) = struct.unpack_from("<Q", data, len(PLAIN))
-    position = len(PLAIN) + 8
-    targets, length = set(), position
+    (count,) = ENTRY_COUNT.unpack_from(data, len(PLAIN_MAGIC))
+    position = len(PLAIN_MAGIC) + ENTRY_COUNT.size
+    length = position
+    targets = set()
     for _ in range(count):
-        start, size, name_length = struct.unpack_from("<QQQ", data, position)
-        position += 24 + name_length
+        code_start, code_size, name_length = ENTRY_HEADER.unpack_from(data, position)
+        name_start = position + ENTRY_HEADER.size
+        position = name_start + name_length
         if position > len(data):
             raise ValueError("truncated bundle")
-        name = data[position - name_length : position].decode("ascii")
-        length = max(length, position, start + size)
-        if size and not name.startswith("host-"):
-            # As in hipv4-amdgcn-amd-amdhsa--gfx942:sramecc+:xnack-
-            targets.add(
-                name.partition("amdhsa-")[2].removeprefix("unknown").lstrip("-").partition(":")[0]
-            )
-    return targets, length
+        name = data[name_start:position].decode("ascii")
+        length = max(length, position, code_start + code_size)
+        if code_size and not name.startswith("host-"):
+            targets.add(_target_of(name))
+    return _Bundle(targets, length)
 
 
-def _compressed(read: Reader, offset: int) -> tuple[set[str], int]:
-    data = read(offset, COMPRESSED_BYTES)
-    header = COMPRESSED_HEADERS.get(struct.unpack_from("<H", data, 4)[0])
+def _target_of(entry_name: str) -> str:
+    """Return the gfx942 of a name such as hipv4-amdgcn-amd-amdhsa--gfx942:sramecc+:xnack-."""
+    after_system = entry_name.partition("amdhsa-")[2]
+    with_features = after_system.removeprefix("unknown").lstrip("-")
+    return with_features.partition(":")[0]
+
+
+def _parse_compressed(data: bytes) -> _Bundle:
+    """Decompress just enough of a bundle to read its table of contents."""
+    (version,) = COMPRESSED_VERSION.unpack_from(data)
+    header = COMPRESSED_HEADERS.get(version)
     if header is None:
         raise ValueError("unknown version of compressed bundle")
     method, length = header.unpack_from(data)
     if length <= header.size:
         raise ValueError("empty compressed bundle")
     payload = data[header.size : length]
-    start = (
-        zlib.decompressobj().decompress(payload, CONTENTS_BYTES)
-        if method == 0
-        else _unzstd(payload)
-    )
-    return _contents(start)[0], length
+    if method == ZLIB_METHOD:
+        start = zlib.decompressobj().decompress(payload, CONTENTS_BYTES)
+    else:
+        start = _unzstd(payload)
+    return _Bundle(_parse_plain(start).targets, length)
 
 
-class _Buffer(ctypes.Structure):
+class _ZstdBuffer(ctypes.Structure):
+    """The layout of both ZSTD_inBuffer and ZSTD_outBuffer."""
+
     _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_size_t), ("position", ctypes.c_size_t))
 
 
@@ -94,21 +127,19 @@ def _libzstd() -> ctypes.CDLL:
         raise ValueError("no zstd library") from error
     library.ZSTD_createDStream.restype = ctypes.c_void_p
     library.ZSTD_freeDStream.argtypes = [ctypes.c_void_p]
-    library.ZSTD_decompressStream.argtypes = [ctypes.c_void_p] * 3
+    library.ZSTD_decompressStream.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]
     return library
 
 
 def _unzstd(payload: bytes) -> bytes:
-    """As much of the start as decodes; the caller notices when that is too little."""
+    """Return as much of the start as decodes. The caller notices when that is too little."""
     library = _libzstd()
-    source, target = (
-        ctypes.create_string_buffer(payload, len(payload)),
-        ctypes.create_string_buffer(CONTENTS_BYTES),
-    )
-    written = _Buffer(ctypes.addressof(target), CONTENTS_BYTES, 0)
+    source = ctypes.create_string_buffer(payload, len(payload))
+    target = ctypes.create_string_buffer(CONTENTS_BYTES)
+    consumed = _ZstdBuffer(ctypes.addressof(source), len(payload), 0)
+    written = _ZstdBuffer(ctypes.addressof(target), CONTENTS_BYTES, 0)
     stream = library.ZSTD_createDStream()
     try:
-        consumed = _Buffer(ctypes.addressof(source), len(payload), 0)
         library.ZSTD_decompressStream(stream, ctypes.addressof(written), ctypes.addressof(consumed))
     finally:
         library.ZSTD_freeDStream(stream)

@@ -1,4 +1,4 @@
-"""Finds the installed distributions and their files: wheels, editables, eggs and the operating system's."""
+"""Finds the installed distributions and their files: wheels, editables, eggs and the system's."""
 
 from __future__ import annotations
 
@@ -15,23 +15,36 @@ from urllib.parse import unquote, urlsplit
 
 from .vocabulary import InstallKind
 
-NEVER_WALKED = {"__pycache__", ".git"}
+SKIPPED_FOLDERS = {"__pycache__", ".git"}
+SITE_FOLDERS = ("site-packages", "dist-packages")
+#: The name and the first line of a field of METADATA.
+HEADER_LINE = re.compile(r"(?m)^([\w-]+):(.+)")
 
 
 def canonical(name: str) -> str:
+    """Return the normal spelling of a distribution's name, as in flash-attn for Flash_Attn."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def walk(root: str) -> Iterator[str]:
+def without_local(version: str) -> str:
+    """Return a version without its local part, as in 2.9.0 for 2.9.0+rocm7.0."""
+    return version.partition("+")[0]
+
+
+def files_under(root: str) -> Iterator[str]:
+    """Yield every file in a folder, except those of `SKIPPED_FOLDERS`. A file yields itself."""
     if os.path.isfile(root):
         yield root
     for folder, subfolders, names in os.walk(root):
-        subfolders[:] = [name for name in subfolders if name not in NEVER_WALKED]
-        yield from (os.path.join(folder, name) for name in names)
+        subfolders[:] = [name for name in subfolders if name not in SKIPPED_FOLDERS]
+        for name in names:
+            yield os.path.join(folder, name)
 
 
 @dataclass
 class Dist:
+    """One installed distribution."""
+
     name: str
     version: str
     #: The entry of sys.path where it was found.
@@ -45,86 +58,96 @@ class Dist:
 
     @property
     def requires(self) -> list[str]:
+        """Its requirement lines."""
         return self.source.requires or []
 
     @cached_property
     def checkout(self) -> str | None:
-        """The source folder of an editable."""
+        """The source folder of an editable, and None for any other distribution."""
         try:
             origin = json.loads(self.source.read_text("direct_url.json") or "{}")
         except ValueError:
             origin = {}
         if origin.get("dir_info", {}).get("editable"):
             return unquote(urlsplit(origin["url"]).path)
-        in_site = os.path.basename(self.location) in ("site-packages", "dist-packages")
-        return self.location if self.info.endswith(".egg-info") and not in_site else None
+        # `setup.py develop` leaves an .egg-info in the checkout itself.
+        in_site = os.path.basename(self.location) in SITE_FOLDERS
+        if self.info.endswith(".egg-info") and not in_site:
+            return self.location
+        return None
 
     @cached_property
     def kind(self) -> InstallKind:
+        """How it was installed."""
         if self.location.endswith(".egg"):
             return InstallKind.EGG
         if self.checkout:
             return InstallKind.EDITABLE
-        return (
-            InstallKind.WHEEL
-            if os.path.exists(os.path.join(self.info, "RECORD"))
-            else InstallKind.SYSTEM
-        )
+        if os.path.exists(os.path.join(self.info, "RECORD")):
+            return InstallKind.WHEEL
+        return InstallKind.SYSTEM
 
     def recorded(self) -> list[str]:
-        """The paths that its RECORD claims, whether or not they exist."""
+        """Return the paths that its RECORD claims, whether or not they exist."""
         rows = csv.reader((self.source.read_text("RECORD") or "").splitlines())
         return [os.path.normpath(os.path.join(self.location, row[0])) for row in rows if row]
 
     def files(self) -> set[str]:
-        """Its own paths. Without a RECORD, those of the modules that it says it provides."""
+        """Return its own paths. Without a RECORD, they are those of the modules that it names."""
         if self.kind is InstallKind.EGG:
-            return set(walk(self.location))
+            return set(files_under(self.location))
         if self.kind is InstallKind.SYSTEM:
-            modules = (
-                self.source.read_text("top_level.txt") or self.name.replace("-", "_")
-            ).split()
-            roots = [
-                os.path.join(self.location, name + suffix)
-                for name in modules
-                for suffix in ("", ".py")
-            ]
-            return {path for root in (self.info, *roots) for path in walk(root)}
-        return {*self.recorded(), *(walk(self.checkout) if self.checkout else ())}
+            return self._files_of_named_modules()
+        paths = set(self.recorded())
+        if self.checkout:
+            paths.update(files_under(self.checkout))
+        return paths
+
+    def _files_of_named_modules(self) -> set[str]:
+        modules = self.source.read_text("top_level.txt") or self.name.replace("-", "_")
+        paths = set(files_under(self.info))
+        for module in modules.split():
+            root = os.path.join(self.location, module)
+            paths.update(files_under(root))
+            paths.update(files_under(f"{root}.py"))
+        return paths
 
     def footprint(self) -> set[str]:
-        """Its files, and whatever else lies inside its packages."""
+        """Return its files, and whatever else lies inside its top-level packages."""
         paths = self.files()
-        if self.kind is InstallKind.WHEEL:
-            inits = (os.path.dirname(path) for path in paths if path.endswith("/__init__.py"))
-            for package in [folder for folder in inits if os.path.dirname(folder) == self.location]:
-                paths.update(walk(package))
+        if self.kind is not InstallKind.WHEEL:
+            return paths
+        packages = [os.path.dirname(path) for path in paths if path.endswith("/__init__.py")]
+        for package in packages:
+            if os.path.dirname(package) == self.location:
+                paths.update(files_under(package))
         return paths
 
 
 def every_dist() -> list[Dist]:
-    """In import order, with those that an earlier one of the same name hides."""
+    """Return all distributions in import order, even those hidden by an earlier namesake."""
     found = []
-    entries = {os.path.realpath(entry): entry for entry in reversed(sys.path) if entry}
-    for entry in dict.fromkeys(entry for entry in sys.path if entry in entries.values()):
+    for entry in _distinct_path_entries():
+        location = os.path.normpath(entry)
         for source in sorted(metadata.distributions(path=[entry]), key=_info_path):
             fields = headers(source)
             if "name" in fields and "version" in fields:
-                location = os.path.normpath(entry)
-                found.append(
-                    Dist(
-                        canonical(fields["name"]),
-                        fields["version"],
-                        location,
-                        _info_path(source),
-                        source,
-                    )
-                )
+                name = canonical(fields["name"])
+                found.append(Dist(name, fields["version"], location, _info_path(source), source))
     return found
 
 
+def _distinct_path_entries() -> list[str]:
+    """Return sys.path without the working directory, and without later ways to the same folder."""
+    by_real_path: dict[str, str] = {}
+    for entry in sys.path:
+        if entry:
+            by_real_path.setdefault(os.path.realpath(entry), entry)
+    return list(by_real_path.values())
+
+
 def installed() -> dict[str, Dist]:
-    """The distribution that wins for each name."""
+    """Return the distribution that wins for each name."""
     winners: dict[str, Dist] = {}
     for dist in every_dist():
         winners.setdefault(dist.name, dist)
@@ -132,12 +155,17 @@ def installed() -> dict[str, Dist]:
 
 
 def headers(source: metadata.Distribution) -> dict[str, str]:
-    """The first line of each field, by lower-case name. Every check needs these, and `source.metadata` is slow."""
-    text = (
-        source.read_text("METADATA") or source.read_text("PKG-INFO") or source.read_text("") or ""
-    )
-    fields = re.findall(r"(?m)^([\w-]+):(.+)", text.partition("\n\n")[0])
-    return {name.lower(): value.strip() for name, value in reversed(fields)}
+    """Return the first line of each metadata field, by lower-case name.
+
+    Every check needs these, and `source.metadata` is slow.
+    """
+    # The empty name reads an .egg-info that is a file, not a folder.
+    text = source.read_text("METADATA") or source.read_text("PKG-INFO") or source.read_text("")
+    before_description = (text or "").partition("\n\n")[0]
+    fields: dict[str, str] = {}
+    for name, value in HEADER_LINE.findall(before_description):
+        fields.setdefault(name.lower(), value.strip())
+    return fields
 
 
 def _info_path(source: metadata.Distribution) -> str:

@@ -5,18 +5,38 @@ from __future__ import annotations
 import os
 import struct
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .bundles import Reader, bundle_targets
 
+#: The sections in which a host library keeps its GPU code.
+HIP_SECTION = ".hip_fatbin"
+CUDA_SECTION = ".nv_fatbin"
+
+# These are named as in elf.h.
 EM_AMDGPU = 224
+EF_AMDGPU_MACH = 0xFF
 SHT_DYNAMIC = 6
 SHT_NOBITS = 8
 DT_NEEDED = 1
+
+#: How a 64-bit little-endian ELF file starts.
+MAGIC = b"\x7fELF\x02\x01"
+FILE_HEADER = struct.Struct("<18xH20xQI6xHHH")
+SECTION_HEADER = struct.Struct("<II16xQQI20x")
+DYNAMIC_ENTRY = struct.Struct("<QQ")
+
+# A damaged file may claim any size, so each read has a limit.
 MAX_TABLE_BYTES = 16 << 20
+MAX_DYNAMIC_BYTES = 64 << 10
+MAX_NAME_BYTES = 256
 
 
 @dataclass
 class Elf:
+    """The facts about one ELF file that tell which GPUs it is for."""
+
+    #: The libraries that it links to.
     needed: list[str] = field(default_factory=list)
     sections: set[str] = field(default_factory=set)
     #: The target's number, when the file is itself GPU code.
@@ -25,8 +45,30 @@ class Elf:
     targets: set[str] | None = field(default_factory=set)
 
 
+class _FileHeader(NamedTuple):
+    machine: int
+    section_table_offset: int
+    flags: int
+    section_header_size: int
+    section_count: int
+    #: The index of the section that holds the sections' names.
+    names_index: int
+
+
+class _Section(NamedTuple):
+    name_offset: int
+    kind: int
+    offset: int
+    size: int
+    #: For a dynamic section, the index of the section that holds its strings.
+    link: int
+
+
 def read_elf(path: str) -> Elf | None:
-    """None for anything but a readable 64-bit little-endian ELF file. A damaged one gives what could be read."""
+    """Read a file's ELF headers. A damaged file gives what could be read.
+
+    Return None for anything but a readable 64-bit little-endian ELF file.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError:
@@ -35,9 +77,9 @@ def read_elf(path: str) -> Elf | None:
         length = os.fstat(descriptor).st_size
 
         def read(offset: int, size: int) -> bytes:
-            return (
-                os.pread(descriptor, min(size, MAX_TABLE_BYTES), offset) if offset < length else b""
-            )
+            if offset >= length:
+                return b""
+            return os.pread(descriptor, min(size, MAX_TABLE_BYTES), offset)
 
         return parse_elf(read)
     except OSError:
@@ -47,35 +89,57 @@ def read_elf(path: str) -> Elf | None:
 
 
 def parse_elf(read: Reader) -> Elf | None:
-    header = read(0, 64)
-    if len(header) < 64 or header[:6] != b"\x7fELF\x02\x01":
+    """Do what `read_elf` does, for bytes that come from anywhere."""
+    start = read(0, FILE_HEADER.size)
+    if len(start) < FILE_HEADER.size or not start.startswith(MAGIC):
         return None
-    machine, table_offset, flags, entry_size, count, names_index = struct.unpack(
-        "<18xH20xQI6xHHH", header
-    )
-    if machine == EM_AMDGPU:
-        return Elf(amdgpu_machine=flags & 0xFF)
+    header = _FileHeader(*FILE_HEADER.unpack(start))
+    if header.machine == EM_AMDGPU:
+        return Elf(amdgpu_machine=header.flags & EF_AMDGPU_MACH)
+
     elf = Elf()
-    table = read(table_offset, count * 64)
-    if entry_size != 64 or len(table) != count * 64 or names_index >= count:
+    sections = _read_sections(read, header)
+    if header.names_index >= len(sections):
         return elf
-    sections = list(struct.iter_unpack("<II16xQQI20x", table))
-    names = read(*sections[names_index][2:4])
-    for name_offset, kind, offset, size, link in sections:
-        name = _string(names[name_offset : name_offset + 256])
+    names_section = sections[header.names_index]
+    names = read(names_section.offset, names_section.size)
+    for section in sections:
+        name = _c_string(names[section.name_offset : section.name_offset + MAX_NAME_BYTES])
         if name in elf.sections:
             continue
         elf.sections.add(name)
-        if name == ".hip_fatbin":
-            # Pip-installed ROCm empties the section and keeps the code in separate device packages.
-            elf.targets = None if kind == SHT_NOBITS else bundle_targets(read, offset, size)
-        elif kind == SHT_DYNAMIC and link < count and not elf.needed:
-            entries = read(offset, min(size, 1 << 16))
-            for tag, value in struct.iter_unpack("<QQ", entries[: len(entries) // 16 * 16]):
-                if tag == DT_NEEDED:
-                    elf.needed.append(_string(read(sections[link][2] + value, 256)))
+        if name == HIP_SECTION:
+            elf.targets = _hip_targets(read, section)
+        elif section.kind == SHT_DYNAMIC and section.link < len(sections) and not elf.needed:
+            elf.needed = _needed_libraries(read, section, strings=sections[section.link])
     return elf
 
 
-def _string(data: bytes) -> str:
+def _read_sections(read: Reader, header: _FileHeader) -> list[_Section]:
+    """Return the file's sections, or none if their table is damaged."""
+    table_size = header.section_count * SECTION_HEADER.size
+    table = read(header.section_table_offset, table_size)
+    if header.section_header_size != SECTION_HEADER.size or len(table) != table_size:
+        return []
+    return [_Section(*fields) for fields in SECTION_HEADER.iter_unpack(table)]
+
+
+def _hip_targets(read: Reader, section: _Section) -> set[str] | None:
+    if section.kind == SHT_NOBITS:
+        # Pip-installed ROCm empties the section and keeps the code in separate device packages.
+        return None
+    return bundle_targets(read, section.offset, section.size)
+
+
+def _needed_libraries(read: Reader, dynamic: _Section, strings: _Section) -> list[str]:
+    entries = read(dynamic.offset, min(dynamic.size, MAX_DYNAMIC_BYTES))
+    whole_length = len(entries) - len(entries) % DYNAMIC_ENTRY.size
+    libraries = []
+    for tag, value in DYNAMIC_ENTRY.iter_unpack(entries[:whole_length]):
+        if tag == DT_NEEDED:
+            libraries.append(_c_string(read(strings.offset + value, MAX_NAME_BYTES)))
+    return libraries
+
+
+def _c_string(data: bytes) -> str:
     return data.partition(b"\0")[0].decode("ascii", "replace")

@@ -10,100 +10,149 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .dists import Dist
-from .elf import read_elf
+from .elf import CUDA_SECTION, HIP_SECTION, Elf, read_elf
 from .vocabulary import InstallKind, Protection
 
-Rules = Mapping[str, Any]
+#: The part of the host's policy that the probe needs, as JSON. `Policy.probe_rules` makes it.
+ProbeRules = Mapping[str, Any]
 
+#: A path that may be an ELF file: a library, a GPU code object, or a file without a suffix.
 BINARY_NAME = re.compile(r"(\.so(\.[\w.]+)?|\.co|\.hsaco|/[^./]+)$")
+#: The target that ends a device package's name, or that of a kernel pack: torch_gfx942.kpack.
 DEVICE_NAME = re.compile(r"[-_](gfx\w+?)(?:\.kpack)?$")
+#: One arch, such as gfx942, or a family, such as gfx110x.
+ARCH_OR_FAMILY = re.compile(r"gfx[0-9a-f]+x?")
+#: Stands for a target whose number we do not know.
+UNKNOWN_TARGET = "?"
 
 
 @dataclass
 class Evidence:
+    """What a set of files says about the GPUs that it was built for."""
+
+    #: The files that hold, or link to, ROCm code.
     rocm: list[str] = field(default_factory=list)
+    #: Likewise for CUDA.
     cuda: list[str] = field(default_factory=list)
     #: For each host library with GPU code, its targets, or None if they cannot be read.
     bundles: dict[str, set[str] | None] = field(default_factory=dict)
-    #: Targets of stand-alone GPU code; "?" stands for a target number that we do not know.
+    #: The targets of stand-alone GPU code.
     loose: set[str] = field(default_factory=set)
 
 
-def gather(paths: Iterable[str], rules: Rules) -> Evidence:
+def gather(paths: Iterable[str], rules: ProbeRules) -> Evidence:
+    """Collect the evidence in these files, from their ELF headers and kernel packs' names."""
     evidence = Evidence()
     for path in sorted(paths):
-        if path.endswith(".kpack") and (match := DEVICE_NAME.search(path)):
+        if target := _kernel_pack_target(path):
             evidence.rocm.append(path)
-            evidence.loose.add(match[1])
-        if not BINARY_NAME.search(path) or (elf := read_elf(path)) is None:
-            continue
-        # Vendored libraries are renamed, as in libcudart.3eda8113.so.13.
-        stems = {re.split(r"[.-]", os.path.basename(name))[0] for name in elf.needed}
-        if elf.amdgpu_machine is not None:
-            evidence.loose.add(rules["machines"].get(str(elf.amdgpu_machine), "?"))
-        if ".hip_fatbin" in elf.sections:
-            evidence.bundles[path] = elf.targets
-        if (
-            elf.amdgpu_machine is not None
-            or path in evidence.bundles
-            or stems.intersection(rules["rocm_libraries"])
-        ):
-            evidence.rocm.append(path)
-        if ".nv_fatbin" in elf.sections or stems.intersection(rules["cuda_libraries"]):
-            evidence.cuda.append(path)
+            evidence.loose.add(target)
+        if BINARY_NAME.search(path) and (elf := read_elf(path)):
+            _add_binary(evidence, path, elf, rules)
     return evidence
 
 
+def _add_binary(evidence: Evidence, path: str, elf: Elf, rules: ProbeRules) -> None:
+    is_gpu_code = elf.amdgpu_machine is not None
+    if is_gpu_code:
+        evidence.loose.add(rules["machines"].get(str(elf.amdgpu_machine), UNKNOWN_TARGET))
+    has_bundles = HIP_SECTION in elf.sections
+    if has_bundles:
+        evidence.bundles[path] = elf.targets
+
+    linked = {library_stem(library) for library in elf.needed}
+    if is_gpu_code or has_bundles or linked.intersection(rules["rocm_libraries"]):
+        evidence.rocm.append(path)
+    if CUDA_SECTION in elf.sections or linked.intersection(rules["cuda_libraries"]):
+        evidence.cuda.append(path)
+
+
+def library_stem(path: str) -> str:
+    """Return a library's name up to the first dot or dash.
+
+    Vendored libraries are renamed, as in libcudart.3eda8113.so.13.
+    """
+    return re.split(r"[.-]", os.path.basename(path))[0]
+
+
+def _kernel_pack_target(path: str) -> str | None:
+    if path.endswith(".kpack") and (match := DEVICE_NAME.search(path)):
+        return match[1]
+    return None
+
+
 def kernel_targets(
-    dist: Dist, evidence: Evidence, names: Iterable[str], rules: Rules
+    dist: Dist, evidence: Evidence, names: Iterable[str], rules: ProbeRules
 ) -> list[str] | None:
-    """The targets that a package's main kernels were built for, or None when that cannot be told."""
-    devices = [
-        m[1]
-        for name in names
-        if name.startswith(f"amd-{dist.name}-device-")
-        if (m := DEVICE_NAME.search(name))
-    ]
-    if devices:
-        return sorted(devices)
-    pattern = rules["kernel_libraries"].get(dist.name, "*")
-    found = [
-        targets
-        for path, targets in evidence.bundles.items()
-        if fnmatch.fnmatch(os.path.basename(path), pattern)
-    ]
-    if not found or None in found:
-        packed = [
-            m[1]
-            for path in evidence.rocm
-            if path.endswith(".kpack")
-            if (m := DEVICE_NAME.search(path))
-        ]
-        return sorted(set(packed)) or None
-    return sorted({target for targets in found for target in targets or ()})
+    """Return the targets of a package's main kernels, or None when that cannot be told.
+
+    Its device packages, which are looked for among the installed `names`, count first. Then come
+    its own libraries, and last its kernel packs.
+    """
+    return (
+        _device_package_targets(dist, names)
+        or _bundled_targets(dist, evidence, rules)
+        or _kernel_pack_targets(evidence)
+        or None
+    )
 
 
-def covers(targets: Iterable[str] | None, arch: str, rules: Rules) -> bool | None:
-    """Whether code for these targets runs on `arch`. None means that it cannot be told."""
+def _device_package_targets(dist: Dist, names: Iterable[str]) -> list[str]:
+    prefix = f"amd-{dist.name}-device-"
+    targets = []
+    for name in names:
+        if name.startswith(prefix) and (match := DEVICE_NAME.search(name)):
+            targets.append(match[1])
+    return sorted(targets)
+
+
+def _bundled_targets(dist: Dist, evidence: Evidence, rules: ProbeRules) -> list[str]:
+    """Return the targets of a package's main libraries, or none if any cannot be read."""
+    main_libraries = rules["kernel_libraries"].get(dist.name, "*")
+    found: set[str] = set()
+    for path, targets in evidence.bundles.items():
+        if not fnmatch.fnmatch(os.path.basename(path), main_libraries):
+            continue
+        if targets is None:
+            return []
+        found |= targets
+    return sorted(found)
+
+
+def _kernel_pack_targets(evidence: Evidence) -> list[str]:
+    targets = set()
+    for path in evidence.rocm:
+        if target := _kernel_pack_target(path):
+            targets.add(target)
+    return sorted(targets)
+
+
+def covers(targets: Iterable[str] | None, arch: str, rules: ProbeRules) -> bool | None:
+    """Say whether code for these targets runs on `arch`. None means that it cannot be told."""
     if targets is None:
         return None
+    generic_targets = rules["generic_targets"]
     verdict: bool | None = False
     for target in targets:
-        if target == arch or arch in rules["generic_targets"].get(target, ()):
+        if target == arch or arch in generic_targets.get(target, ()):
             return True
         if target.endswith("x") and arch.startswith(target[:-1]):  # a family, such as gfx110x
             return True
-        if target not in rules["generic_targets"] and not re.fullmatch(r"gfx[0-9a-f]+x?", target):
+        if target not in generic_targets and not ARCH_OR_FAMILY.fullmatch(target):
             verdict = None  # SPIR-V, or something newer than this tool
     return verdict
 
 
 def protection(
-    name: str, kind: InstallKind, has_rocm_code: bool, rules: Rules
+    name: str, kind: InstallKind, has_rocm_code: bool, rules: ProbeRules
 ) -> Protection | None:
-    """Why an installed distribution is protected, if it is."""
+    """Return why an installed distribution is protected, or None if it is not."""
     if any(fnmatch.fnmatchcase(name, pattern) for pattern in rules["protected_names"]):
         return Protection.FAMILY
     if has_rocm_code:
         return Protection.ROCM_CODE
-    return {InstallKind.EGG: Protection.EGG, InstallKind.EDITABLE: Protection.EDITABLE}.get(kind)
+    if kind == InstallKind.EGG:
+        return Protection.EGG
+    if kind == InstallKind.EDITABLE:
+        return Protection.EDITABLE
+    return None

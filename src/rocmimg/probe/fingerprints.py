@@ -1,6 +1,8 @@
-"""Hashes of installed files, taken from the files themselves: real bases already disagree with their RECORDs.
+"""Hashes of installed files, to tell later whether any has changed.
 
-The format is JSON Lines: an object for each distribution, then [path, size, mtime, ctime, sha256] for each file.
+They are taken from the files themselves, because real bases already disagree with their RECORDs.
+The format is JSON Lines: an object for each distribution, then [path, size, mtime, ctime, sha256]
+for each of its files.
 """
 
 from __future__ import annotations
@@ -16,98 +18,156 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from .cpus import usable_cpus
 from .dists import Dist
-from .evidence import Rules
+from .evidence import ProbeRules
+from .vocabulary import Word
 
-Stamp = tuple[int, int, int]
-BATCH = 64
+#: Files are hashed in batches, because a task for each small file costs more than hashing it.
+FILES_PER_BATCH = 64
+CHUNK_BYTES = 1 << 20
+
+
+class Stamp(NamedTuple):
+    """What can be known of a file without reading it."""
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+class Fingerprint(NamedTuple):
+    """A file as it was at one time."""
+
+    stamp: Stamp
+    sha256: str
 
 
 @dataclass
 class Snapshot:
+    """A distribution as it was at one time, with the fingerprint of each of its paths."""
+
     name: str
     version: str
+    #: Its .dist-info, .egg-info or EGG-INFO.
     info: str
-    files: dict[str, tuple[Stamp, str]] = field(default_factory=dict)
+    files: dict[str, Fingerprint] = field(default_factory=dict)
 
 
-def ignored_by(rules: Rules) -> Callable[[str], object]:
-    # Searching for what follows a leading * is five times as fast as matching the whole pattern.
-    patterns = [
-        fnmatch.translate(pattern[1:])
-        if pattern.startswith("*")
-        else rf"\A{fnmatch.translate(pattern)}"
-        for pattern in rules["unprotected_paths"]
-    ]
-    return re.compile("|".join(patterns)).search
+class Difference(Word):
+    """How a path differs from a snapshot."""
+
+    CHANGED = "changed"
+    MISSING = "missing"
+    ADDED = "added"
 
 
-def stamps(paths: Iterable[str], rules: Rules) -> dict[str, Stamp]:
-    """Size, mtime and ctime of the regular files among `paths`, less bytecode and caches."""
-    ignored, found = ignored_by(rules), {}
+def ignored_by(rules: ProbeRules) -> Callable[[str], object]:
+    """Return a test for the paths that are never protected, such as bytecode and caches."""
+    expressions = []
+    for pattern in rules["unprotected_paths"]:
+        if pattern.startswith("*"):
+            # Searching for what follows the * is five times as fast as matching the whole pattern.
+            expressions.append(fnmatch.translate(pattern[1:]))
+        else:
+            expressions.append(rf"\A{fnmatch.translate(pattern)}")
+    return re.compile("|".join(expressions)).search
+
+
+def stamps(paths: Iterable[str], rules: ProbeRules) -> dict[str, Stamp]:
+    """Return the stamp of each regular file among `paths`, except bytecode and caches."""
+    is_ignored = ignored_by(rules)
+    found = {}
     for path in paths:
-        if ignored(path):
+        if is_ignored(path):
             continue
         try:
             status = os.stat(path)
         except OSError:  # RECORDs list files that were never installed
             continue
         if stat.S_ISREG(status.st_mode):
-            found[path] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            found[path] = Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return found
 
 
 def sha256(path: str) -> str:
+    """Return a file's SHA-256, in hexadecimal."""
     digest = hashlib.sha256()
     with open(path, "rb", buffering=0) as file:
-        while chunk := file.read(1 << 20):
+        while chunk := file.read(CHUNK_BYTES):
             digest.update(chunk)
     return digest.hexdigest()
 
 
 def hash_files(paths: list[str]) -> Iterator[str]:
-    # Batches, because a task for each small file costs more than hashing it.
-    batches = [paths[start : start + BATCH] for start in range(0, len(paths), BATCH)]
+    """Yield the SHA-256 of each file in order, using every CPU."""
+    starts = range(0, len(paths), FILES_PER_BATCH)
+    batches = [paths[start : start + FILES_PER_BATCH] for start in starts]
     with ThreadPoolExecutor(usable_cpus()) as pool:
-        for digests in pool.map(lambda batch: [sha256(path) for path in batch], batches):
+        for digests in pool.map(_hash_batch, batches):
             yield from digests
 
 
-def write_snapshot(dist: Dist, paths: Iterable[str], rules: Rules, output: TextIO) -> None:
-    files = stamps(paths, rules)
-    ordered = sorted(files)
-    output.write(json.dumps({"name": dist.name, "version": dist.version, "info": dist.info}) + "\n")
+def _hash_batch(paths: list[str]) -> list[str]:
+    return [sha256(path) for path in paths]
+
+
+def write_snapshot(dist: Dist, paths: Iterable[str], rules: ProbeRules, output: TextIO) -> None:
+    """Write a distribution's heading line, and then a line for each of these files."""
+    stamp_of = stamps(paths, rules)
+    ordered = sorted(stamp_of)
+    heading = {"name": dist.name, "version": dist.version, "info": dist.info}
+    output.write(json.dumps(heading) + "\n")
     for path, digest in zip(ordered, hash_files(ordered), strict=True):
-        output.write(json.dumps([path, *files[path], digest]) + "\n")
+        output.write(json.dumps([path, *stamp_of[path], digest]) + "\n")
 
 
 def read_snapshots(files: Iterable[Path]) -> Iterator[Snapshot]:
-    """One for each name, from the last file that has it: a later step's declared replacement wins."""
-    seen: set[str] = set()
+    """Yield one snapshot for each name, from the last of these files that has it.
+
+    That way a replacement which a later step declared wins.
+    """
+    seen = set()
     for file in reversed(list(files)):
-        current = None
-        with gzip.open(file, "rt", encoding="utf-8") as lines:
-            for entry in map(json.loads, lines):
-                if isinstance(entry, dict):
-                    if current:
-                        yield current
-                    current = None if entry["name"] in seen else Snapshot(**entry)
-                    seen.add(entry["name"])
-                elif current:
-                    current.files[entry[0]] = (tuple(entry[1:4]), entry[4])
-        if current:
-            yield current
+        for snapshot in _snapshots_in(file):
+            if snapshot.name not in seen:
+                seen.add(snapshot.name)
+                yield snapshot
 
 
-def compare(before: Snapshot, now: dict[str, Stamp]) -> dict[str, list[str]]:
-    """The changed, missing and added paths. No write can keep a file's ctime, so equal stamps spare the hash."""
-    suspects = [path for path, (stamp, _) in before.files.items() if now.get(path, stamp) != stamp]
-    hashes = zip(suspects, hash_files(suspects), strict=True)
+def _snapshots_in(file: Path) -> Iterator[Snapshot]:
+    current = None
+    with gzip.open(file, "rt", encoding="utf-8") as lines:
+        for line in lines:
+            entry = json.loads(line)
+            if isinstance(entry, dict):
+                if current:
+                    yield current
+                current = Snapshot(**entry)
+            elif current:
+                path, size, mtime_ns, ctime_ns, digest = entry[:5]
+                current.files[path] = Fingerprint(Stamp(size, mtime_ns, ctime_ns), digest)
+    if current:
+        yield current
+
+
+def compare(before: Snapshot, now: dict[str, Stamp]) -> dict[Difference, list[str]]:
+    """Return the paths that were changed, lost and added since a snapshot.
+
+    No write can keep a file's ctime, so a file with its old stamp need not be hashed.
+    """
+    suspects = []
+    for path, fingerprint in before.files.items():
+        if path in now and now[path] != fingerprint.stamp:
+            suspects.append(path)
+    changed = []
+    for path, digest in zip(suspects, hash_files(suspects), strict=True):
+        if digest != before.files[path].sha256:
+            changed.append(path)
     return {
-        "changed": [path for path, digest in hashes if digest != before.files[path][1]],
-        "missing": sorted(before.files.keys() - now.keys()),
-        "added": sorted(now.keys() - before.files.keys()),
+        Difference.CHANGED: changed,
+        Difference.MISSING: sorted(before.files.keys() - now.keys()),
+        Difference.ADDED: sorted(now.keys() - before.files.keys()),
     }

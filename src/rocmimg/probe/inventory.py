@@ -7,33 +7,27 @@ import os
 import platform
 import sys
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
 from . import seal
 from .dists import Dist, installed
-from .evidence import Rules, gather, kernel_targets
+from .evidence import ProbeRules, gather, kernel_targets
 from .fingerprints import write_snapshot
 
 ROCM_VERSION_FILES = ("/opt/rocm/.info/version", "/opt/rocm/core/.info/version")
 
 
-def take_inventory(rules: Rules, fingerprints: TextIO | None) -> dict[str, Any]:
-    dists, described = installed(), []
-    for dist in dists.values():
-        evidence = gather(dist.files(), rules)
-        described.append(
-            {
-                "name": dist.name,
-                "version": dist.version,
-                "requires": dist.requires,
-                "kind": dist.kind,
-                "location": dist.checkout or dist.location,
-                "rocm": bool(evidence.rocm),
-                "cuda": bool(evidence.cuda),
-                "targets": kernel_targets(dist, evidence, dists, rules),
-            }
-        )
+def describe_environment(rules: ProbeRules, fingerprints: TextIO | None) -> dict[str, Any]:
+    """Return the JSON that the host reads as an `Inventory`.
+
+    If `fingerprints` is given, those of every distribution are written to it.
+    """
+    dists = installed()
+    descriptions = {}
+    for name, dist in dists.items():
+        descriptions[name] = _describe_dist(dist, dists.keys(), rules)
         if fingerprints:
             write_snapshot(dist, dist.footprint(), rules, fingerprints)
     torch = torch_versions(dists["torch"]) if "torch" in dists else {}
@@ -45,34 +39,62 @@ def take_inventory(rules: Rules, fingerprints: TextIO | None) -> dict[str, Any]:
         "glibc": platform.libc_ver()[1],
         "hip": torch.get("hip"),
         "rocm": rocm_version(dists) or torch.get("rocm"),
-        "distributions": sorted(described, key=lambda dist: str(dist["name"])),
+        "distributions": [descriptions[name] for name in sorted(descriptions)],
         "installer_settings": seal.current_settings(),
     }
 
 
+def _describe_dist(
+    dist: Dist, installed_names: Iterable[str], rules: ProbeRules
+) -> dict[str, object]:
+    evidence = gather(dist.files(), rules)
+    return {
+        "name": dist.name,
+        "version": dist.version,
+        "requires": dist.requires,
+        "kind": dist.kind,
+        "location": dist.checkout or dist.location,
+        "rocm": bool(evidence.rocm),
+        "cuda": bool(evidence.cuda),
+        "targets": kernel_targets(dist, evidence, installed_names, rules),
+    }
+
+
 def torch_versions(torch: Dist) -> dict[str, str]:
-    """The string constants of torch/version.py."""
+    """Return the string constants of torch/version.py, such as `hip`, without running it."""
     path = Path(torch.checkout or torch.location, "torch", "version.py")
-    found = {}
-    for node in ast.parse(path.read_bytes()).body if path.exists() else ():
-        if isinstance(node, (ast.Assign, ast.AnnAssign)) and isinstance(node.value, ast.Constant):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            if isinstance(target, ast.Name) and isinstance(node.value.value, str):
-                found[target.id] = node.value.value
-    return found
+    if not path.exists():
+        return {}
+    constants = {}
+    for node in ast.parse(path.read_bytes()).body:
+        if isinstance(node, ast.Assign):
+            target = node.targets[0]
+        elif isinstance(node, ast.AnnAssign):
+            target = node.target
+        else:
+            continue
+        if not isinstance(target, ast.Name) or not isinstance(node.value, ast.Constant):
+            continue
+        if isinstance(node.value.value, str):
+            constants[target.id] = node.value.value
+    return constants
 
 
 def rocm_version(dists: dict[str, Dist]) -> str | None:
-    """Never HIP's version, which is another number: ROCm 10.0 has HIP 7.15."""
+    """Return the version of a ROCm that was installed by pip, or else of the one in /opt/rocm.
+
+    It is never HIP's version, which is another number: ROCm 10.0 has HIP 7.15.
+    """
     if "rocm-sdk-core" in dists:
         return dists["rocm-sdk-core"].version
-    return next(
-        (Path(path).read_text().strip() for path in ROCM_VERSION_FILES if os.path.isfile(path)),
-        None,
-    )
+    for path in ROCM_VERSION_FILES:
+        if os.path.isfile(path):
+            return Path(path).read_text().strip()
+    return None
 
 
 def marker_environment() -> dict[str, str]:
+    """Return the values that environment markers have here, such as `python_version`."""
     return {
         "implementation_name": sys.implementation.name,
         "implementation_version": platform.python_version(),
@@ -81,6 +103,6 @@ def marker_environment() -> dict[str, str]:
         "platform_python_implementation": platform.python_implementation(),
         "platform_system": platform.system(),
         "python_full_version": platform.python_version(),
-        "python_version": "{}.{}".format(*sys.version_info),
+        "python_version": f"{sys.version_info.major}.{sys.version_info.minor}",
         "sys_platform": sys.platform,
     }

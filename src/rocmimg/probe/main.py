@@ -1,4 +1,9 @@
-"""The probe's entry point. The host puts a request.json beside it and reads the last line of standard output."""
+"""The probe's entry point.
+
+To ask a question, the host puts a request.json beside the probe, and reads the last line of
+standard output. Each command imports its own modules: that keeps start-up fast, and a build step's
+copy of the probe has no `checks/`.
+"""
 
 from __future__ import annotations
 
@@ -9,69 +14,92 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-#: These start the lines that say what is being done and why it failed, for the host to find in a build log.
-STEP_MARK = "rocmimg-step: "
-ERROR_MARK = "rocmimg-error: "
+from .protocol import ERROR_MARK, STEP_MARK, Command
+
+__all__ = ["ERROR_MARK", "STEP_MARK", "main"]
 
 
 def main(home: Path) -> int:
+    """Run the command in `sys.argv`, and return its exit status. `home` holds the probe."""
     command, *arguments = sys.argv[1:]
-    if command == "step":
-        from .steps import StepError, run_step
-
-        spec = json.loads(Path(arguments[0], "step.json").read_text("utf-8"))
-        print(STEP_MARK + spec["title"], flush=True)
-        try:
-            run_step(Path(arguments[0]), spec)
-        except StepError as error:
-            print(f"{ERROR_MARK}{error}", file=sys.stderr)
-            return 1
-        return 0
-    if command in ("check", "check-one"):
+    if command == Command.STEP:
+        return _step(Path(arguments[0]))
+    if command in (Command.CHECK, Command.CHECK_ONE):
         from .checks import command_line, runner
 
-        return (
-            command_line.main(home, arguments) if command == "check" else runner.run_one(*arguments)
-        )
+        if command == Command.CHECK:
+            return command_line.main(home, arguments)
+        return runner.run_one(*arguments)
+
     request = json.loads((home / "request.json").read_text("utf-8"))
-    print("\n" + json.dumps({"answer": answer(command, request, home)}))
+    answer = _answer(command, request, home)
+    print("\n" + json.dumps({"answer": answer}))
     return 0
 
 
-def answer(command: str, request: dict[str, Any], home: Path) -> Any:
-    from . import backend, inventory, seal
+def _step(folder: Path) -> int:
+    from .steps import StepError, run_step
 
-    if command == "inventory":
-        output = io.TextIOWrapper(open(sys.stdout.fileno(), "wb", closefd=False), "utf-8")  # noqa: SIM115
-        with output:
-            return inventory.take_inventory(
-                request["rules"], output if request["fingerprints"] else None
-            )
-    if command == "metadata":
-        with tempfile.TemporaryDirectory() as folder:
-            project, env = home / "source" / request["subdirectory"], os.environ | request["env"]
-            hook = "prepare_metadata_for_build_wheel"
-            try:
-                backend.call_hook(
-                    hook, project, Path(folder), request["system"], home / "tools", env
-                )
-            except subprocess.CalledProcessError:
-                return None  # the backend has said why on standard error
-            return backend.built_metadata(Path(folder))
-    if command == "verify":
+    spec = json.loads((folder / "step.json").read_text("utf-8"))
+    print(STEP_MARK + spec["title"], flush=True)
+    try:
+        run_step(folder, spec)
+    except StepError as error:
+        print(f"{ERROR_MARK}{error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _answer(command: str, request: Mapping[str, Any], home: Path) -> object:
+    from . import seal
+
+    if command == Command.INVENTORY:
+        return _inventory(request)
+    if command == Command.METADATA:
+        return _metadata(request, home)
+    if command == Command.VERIFY:
         from .checks import runner
 
         return runner.verify(home, request)
-    if command == "guard":
+    if command == Command.GUARD:
         seal.apply_guard(request["files"])
-        for file in home.glob("*.jsonl.gz"):
-            shutil.copyfile(file, seal.GUARD_STATE / file.name)
+        for fingerprints in home.glob(seal.FINGERPRINT_FILES):
+            shutil.copyfile(fingerprints, seal.GUARD_STATE / fingerprints.name)
         return None
-    if command == "is-guarded":
+    if command == Command.IS_GUARDED:
         return seal.UNDO.exists()
-    if command == "unguard":
+    if command == Command.UNGUARD:
         return seal.undo_guard()
     raise SystemExit(f"unknown command {command}")
+
+
+def _inventory(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Describe this environment. Fingerprints, if asked for, are printed before the answer."""
+    from .inventory import describe_environment
+
+    with (
+        open(sys.stdout.fileno(), "wb", closefd=False) as raw_output,
+        io.TextIOWrapper(raw_output, "utf-8") as output,
+    ):
+        fingerprints = output if request["fingerprints"] else None
+        return describe_environment(request["rules"], fingerprints)
+
+
+def _metadata(request: Mapping[str, Any], home: Path) -> str | None:
+    """Ask a project's build backend for its METADATA. Return None if the backend fails."""
+    from .backend import built_metadata, call_hook
+
+    project = home / "source" / request["subdirectory"]
+    env = os.environ | request["env"]
+    hook = "prepare_metadata_for_build_wheel"
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch)
+        try:
+            call_hook(hook, project, output, request["system"], home / "tools", env)
+        except subprocess.CalledProcessError:
+            return None  # the backend has said why on standard error
+        return built_metadata(output)

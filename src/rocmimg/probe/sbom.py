@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
 from urllib.parse import quote
 
-from .dists import headers, installed
+from .dists import Dist, headers, installed
 
 
-def bill_of_materials() -> dict[str, Any]:
-    components = []
-    for name, dist in sorted(installed().items()):
-        purl = f"pkg:pypi/{name}@{quote(dist.version)}"
-        component: dict[str, Any] = {
-            "type": "library",
-            "bom-ref": purl,
-            "name": name,
-            "version": dist.version,
-        }
-        component["purl"] = purl
-        if licence := headers(dist.source).get("license-expression"):
-            component["licenses"] = [{"expression": licence}]
-        components.append(component)
+def bill_of_materials() -> dict[str, object]:
+    """Return the CycloneDX document for this environment, ready to be written as JSON."""
+    dists = installed()
+    components = [_component(dists[name]) for name in sorted(dists)]
     return {"bomFormat": "CycloneDX", "specVersion": "1.5", "version": 1, "components": components}
+
+
+def _component(dist: Dist) -> dict[str, object]:
+    package_url = f"pkg:pypi/{dist.name}@{quote(dist.version)}"
+    component: dict[str, object] = {
+        "type": "library",
+        "bom-ref": package_url,
+        "name": dist.name,
+        "version": dist.version,
+        "purl": package_url,
+    }
+    if licence := headers(dist.source).get("license-expression"):
+        component["licenses"] = [{"expression": licence}]
+    return component

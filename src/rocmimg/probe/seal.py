@@ -1,4 +1,4 @@
-"""Finds the files where pip and uv take their settings, writes the seal into them, and takes it out again.
+"""Finds where pip and uv take their settings, writes the seal there, and takes it out again.
 
 The seal's contents come from the host, which has a TOML library.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,106 +20,154 @@ DISPLACING_VARIABLES = (
     "UV_CONFIG_FILE",
     "UV_NO_CONFIG",
 )
+#: Where a build keeps what the checks need.
 IMAGE_STATE = Path("/opt/rocmimg")
+#: Where `rocmimg guard` keeps the same.
 GUARD_STATE = Path(sys.prefix, "share", "rocmimg")
+#: Matches the files of fingerprints, in either of those folders or beside the probe.
+FINGERPRINT_FILES = "*.jsonl.gz"
+#: The notes from which a guard is undone.
 UNDO = GUARD_STATE / "undo.json"
 
 
 def current_settings() -> dict[str, Any]:
+    """Return where pip and uv take their settings, as the JSON of an `InstallerSettings`."""
     variables = {name: os.environ[name] for name in DISPLACING_VARIABLES if os.environ.get(name)}
-    pip_file = variables.get("PIP_CONFIG_FILE", os.path.join(sys.prefix, "pip.conf"))
     config_folders = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
-    lower_pip_files = [*(f"{folder}/pip/pip.conf" for folder in config_folders), "/etc/pip.conf"]
-    lower_pip_files += [
-        os.path.expanduser(path) for path in ("~/.pip/pip.conf", "~/.config/pip/pip.conf")
-    ]
+    pip_file = variables.get("PIP_CONFIG_FILE", os.path.join(sys.prefix, "pip.conf"))
+    lower_pip_files = _lower_pip_files(config_folders)
     uv_file = variables.get("UV_CONFIG_FILE") or _uv_file(config_folders)
-    paths = [pip_file, uv_file, *lower_pip_files, *variables.get("PIP_CONSTRAINT", "").split()[:1]]
+    constraint_files = variables.get("PIP_CONSTRAINT", "").split()
+
+    contents = {}
+    for path in (pip_file, uv_file, *lower_pip_files, *constraint_files[:1]):
+        text = _read(path)
+        if text is not None:
+            contents[path] = text
     return {
         "variables": variables,
         "pip_file": pip_file,
         "lower_pip_files": lower_pip_files,
         "uv_file": uv_file,
-        "contents": {path: text for path in paths if (text := _read(path)) is not None},
+        "contents": contents,
     }
+
+
+def _lower_pip_files(config_folders: list[str]) -> list[str]:
+    """Return the files that pip reads before the one that wins."""
+    files = [f"{folder}/pip/pip.conf" for folder in config_folders]
+    files.append("/etc/pip.conf")
+    files.append(os.path.expanduser("~/.pip/pip.conf"))
+    files.append(os.path.expanduser("~/.config/pip/pip.conf"))
+    return files
 
 
 def _uv_file(config_folders: list[str]) -> str:
-    # uv reads only the first machine-wide file that exists.
-    candidates: list[str] = [
-        *(f"{folder}/uv/uv.toml" for folder in config_folders),
-        "/etc/uv/uv.toml",
-    ]
-    default = candidates[0] if os.environ.get("XDG_CONFIG_DIRS") else candidates[-1]
-    existing = [path for path in candidates if os.path.isfile(path)]
-    chosen = Path(existing[0] if existing else default)
-    nearest = next(path for path in (chosen, *chosen.parents) if path.exists())
+    """Return uv's machine-wide file if we may write to it, and otherwise the user's."""
+    machine_wide = Path(_machine_wide_uv_file(config_folders))
+    nearest = next(path for path in (machine_wide, *machine_wide.parents) if path.exists())
     if os.access(nearest, os.W_OK):
-        return str(chosen)
-    return os.path.join(
-        os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "uv", "uv.toml"
-    )
+        return str(machine_wide)
+    user_folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return os.path.join(user_folder, "uv", "uv.toml")
+
+
+def _machine_wide_uv_file(config_folders: list[str]) -> str:
+    candidates = [f"{folder}/uv/uv.toml" for folder in config_folders]
+    candidates.append("/etc/uv/uv.toml")
+    # uv reads only the first of them that exists.
+    for path in candidates:
+        if os.path.isfile(path):
+            return path
+    if os.environ.get("XDG_CONFIG_DIRS"):
+        return candidates[0]
+    return candidates[-1]
 
 
 def _read(path: str) -> str | None:
-    return (
-        Path(path).read_text("utf-8", "replace")
-        if os.path.isfile(path) and os.access(path, os.R_OK)
-        else None
-    )
+    if os.path.isfile(path) and os.access(path, os.R_OK):
+        return Path(path).read_text("utf-8", "replace")
+    return None
 
 
 def write_files(files: Mapping[str, str]) -> None:
+    """Write the text for each path. Links are replaced, and scripts are made executable."""
     for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        if os.path.islink(
-            name
-        ):  # what it leads to may be shared with other environments, or be in a repository
+        path = Path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if os.path.islink(name):
+            # What it leads to may be shared with other environments, or be in a repository.
             os.unlink(name)
-        Path(name).write_text(text, "utf-8")
+        path.write_text(text, "utf-8")
         if text.startswith("#!"):
-            Path(name).chmod(0o755)
+            path.chmod(0o755)
 
 
 def apply_guard(files: Mapping[str, str]) -> None:
-    """Write the files, first noting what they held so that even a half-finished guard can be undone."""
-    folders = {
-        str(folder)
-        for name in (*files, str(UNDO))
-        for folder in Path(name).parents
-        if not folder.exists()
-    }
+    """Write the seal's files.
+
+    What they held is noted first, so that even a half-finished guard can be undone.
+    """
     notes = {
         "files": {name: [_read(name), text] for name, text in files.items()},
-        "folders": sorted(folders),
+        "folders": _missing_folders([*files, str(UNDO)]),
+        "links": {name: os.readlink(name) for name in files if os.path.islink(name)},
     }
-    links = {name: os.readlink(name) for name in files if os.path.islink(name)}
-    write_files({str(UNDO): json.dumps(notes | {"links": links})})
+    write_files({str(UNDO): json.dumps(notes)})
     write_files(files)
 
 
-def undo_guard() -> dict[str, Any]:
-    """Restore what `apply_guard` changed. A file that was edited since is kept beside the restored one."""
+def _missing_folders(files: Iterable[str]) -> list[str]:
+    """Return the folders that writing these files would create, with parents first."""
+    missing = set()
+    for name in files:
+        for folder in Path(name).parents:
+            if not folder.exists():
+                missing.add(str(folder))
+    return sorted(missing)
+
+
+def undo_guard() -> dict[str, object]:
+    """Restore what `apply_guard` changed.
+
+    A file that was edited since is kept beside the restored one. The answer lists those copies,
+    and says whether there was a guard at all.
+    """
     if not UNDO.exists():
         return {"guarded": False, "kept": []}
-    notes, kept = json.loads(UNDO.read_text("utf-8")), []
+    notes = json.loads(UNDO.read_text("utf-8"))
+    links = notes.get("links", {})
+    kept = []
     for name, (before, written) in notes["files"].items():
-        now, link = _read(name), notes.get("links", {}).get(name)
-        if os.path.islink(name) if link else now == before:
+        now = _read(name)
+        link = links.get(name)
+        is_as_before = os.path.islink(name) if link else now == before
+        if is_as_before:
             continue
-        if now not in (None, written, before):
-            kept.append(f"{name}.rocmimg-edited")
-            write_files({kept[-1]: now or ""})
-        if link:
-            Path(name).unlink(missing_ok=True)
-            os.symlink(link, name)
-        elif before is None:
-            Path(name).unlink()
-        else:
-            write_files({name: before})
-    for file in (UNDO, *GUARD_STATE.glob("*.jsonl.gz")):
+        if now is not None and now not in (written, before):
+            copy = f"{name}.rocmimg-edited"
+            write_files({copy: now})
+            kept.append(copy)
+        _restore(name, before, link)
+    _remove_guard_state(notes["folders"])
+    return {"guarded": True, "kept": kept}
+
+
+def _restore(name: str, text: str | None, link: str | None) -> None:
+    """Make a path what it was: a link, nothing, or a file with this text."""
+    if link:
+        Path(name).unlink(missing_ok=True)
+        os.symlink(link, name)
+    elif text is None:
+        Path(name).unlink()
+    else:
+        write_files({name: text})
+
+
+def _remove_guard_state(created_folders: list[str]) -> None:
+    for file in (UNDO, *GUARD_STATE.glob(FINGERPRINT_FILES)):
         file.unlink()
-    for folder in map(Path, reversed(notes["folders"])):
+    for name in reversed(created_folders):
+        folder = Path(name)
         if folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
-    return {"guarded": True, "kept": kept}

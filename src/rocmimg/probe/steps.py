@@ -1,4 +1,7 @@
-"""Carries out one step of the Dockerfile, from the step.json that the host wrote for it. Nothing is resolved here."""
+"""Carries out one step of the Dockerfile, from the step.json that the host wrote for it.
+
+Nothing is resolved here.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ import sys
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from email.parser import HeaderParser
 from pathlib import Path
 from typing import Any
@@ -19,8 +22,9 @@ from typing import Any
 from . import seal
 from .backend import built_metadata, call_hook
 from .cpus import usable_cpus
-from .dists import canonical, installed
-from .fingerprints import stamps, write_snapshot
+from .dists import canonical, installed, without_local
+from .evidence import ProbeRules
+from .fingerprints import Stamp, stamps, write_snapshot
 from .vocabulary import InstallKind
 
 MOUNTS = Path("/run/rocmimg")
@@ -33,87 +37,133 @@ CA_VARIABLES = (
     "GIT_SSL_CAINFO",
     "PIP_CERT",
 )
+#: Lies beside an editable's wheel, and holds the URL of its checkout.
 CHECKOUT_NOTE = "checkout.txt"
 
 
 class StepError(Exception):
-    pass
+    """A step failed. The message is for the user."""
 
 
-class Step:
-    """Each public method is an action that step.json can name."""
+def run_step(folder: Path, spec: Mapping[str, Any]) -> None:
+    """Carry out a step's actions, and fail if they changed a package that the step watches.
 
-    def __init__(self, folder: Path, spec: Mapping[str, Any]) -> None:
-        self.folder, self.rules = folder, spec["rules"]
-        settings = (
-            json.loads(SETTINGS_SECRET.read_text("utf-8")) if SETTINGS_SECRET.is_file() else {}
-        )
-        # The base's own uv settings would change what the lock installs.
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
-        jobs = str(min(usable_cpus(), settings.get("jobs", sys.maxsize)))
-        self.env |= {
-            "MAX_JOBS": jobs,
-            "CMAKE_BUILD_PARALLEL_LEVEL": jobs,
-            **settings.get("env", {}),
-            **spec["env"],
-        }
-        if CA_SECRET.is_file():
-            self.env |= dict.fromkeys(CA_VARIABLES, str(CA_SECRET))
+    `folder` holds the step's inputs, and `spec` is its step.json.
+    """
+    title = spec["title"]
+    rules = spec["rules"]
+    actions = StepActions(folder, rules, _step_environment(spec["env"]))
+    watched = _stamps_by_package(spec["watch"], rules)
 
-    def _run(self, *command: str | Path, cwd: str | None = None) -> None:
-        subprocess.run([str(part) for part in command], env=self.env, cwd=cwd, check=True)
+    for action in spec["actions"]:
+        try:
+            getattr(actions, action["do"])(**action["with"])
+        except subprocess.CalledProcessError as error:
+            program = _program_name(error.cmd[0])
+            raise StepError(f"{title}: {program} exited with status {error.returncode}") from None
+        except (OSError, StepError) as error:
+            raise StepError(f"{title}: {error}") from None
 
-    def _uv_pip(self, action: str, *arguments: str | Path) -> None:
-        # --no-config: a project's [tool.uv] would override the lock, and the seal must not steer a build.
-        options = [
-            "--no-config",
-            f"--cache-dir={MOUNTS}/cache",
-            f"--python={sys.executable}",
-            "--break-system-packages",
-        ]
-        self._run(MOUNTS / "installer/uv", "pip", action, *options, *arguments)
+    for name, before in watched.items():
+        if changed := _changed_files(before, rules):
+            raise StepError(
+                f"{title}: this step changed {len(changed)} file(s) of the protected package "
+                f"{name}, such as {min(changed)}. Stop it from installing packages by itself, "
+                f'or declare `replaces = ["{name}"]`.'
+            )
 
-    def _uv_install(self, *arguments: str | Path) -> None:
-        self._uv_pip(
-            "install",
-            "--no-deps",
-            "--only-binary=:all:",
-            "--compile-bytecode",
-            "--link-mode=copy",
-            *arguments,
-        )
+
+def _step_environment(step_variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment variables for the programs that a step runs."""
+    settings = {}
+    if SETTINGS_SECRET.is_file():
+        settings = json.loads(SETTINGS_SECRET.read_text("utf-8"))
+    # The base's own uv settings would change what the lock installs.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
+    jobs = str(min(usable_cpus(), settings.get("jobs", sys.maxsize)))
+    env["MAX_JOBS"] = jobs
+    env["CMAKE_BUILD_PARALLEL_LEVEL"] = jobs
+    env.update(settings.get("env", {}))
+    env.update(step_variables)
+    if CA_SECRET.is_file():
+        env.update(dict.fromkeys(CA_VARIABLES, str(CA_SECRET)))
+    return env
+
+
+def _program_name(executable: str) -> str:
+    if executable == sys.executable:
+        return "the build backend"
+    return Path(executable).name
+
+
+def _stamps_by_package(names: Collection[str], rules: ProbeRules) -> dict[str, dict[str, Stamp]]:
+    if not names:
+        return {}
+    found = {}
+    for name, dist in installed().items():
+        if name in names:
+            found[name] = stamps(dist.files(), rules)
+    return found
+
+
+def _changed_files(before: Mapping[str, Stamp], rules: ProbeRules) -> list[str]:
+    """Return the files that are gone, or have another size or mtime.
+
+    That is enough to name the step that did it. The final check compares contents.
+    """
+    now = stamps(before, rules)
+    changed = []
+    for path, old in before.items():
+        new = now.get(path)
+        if new is None or new.size != old.size or new.mtime_ns != old.mtime_ns:
+            changed.append(path)
+    return changed
+
+
+class StepActions:
+    """What a step can do. step.json names these public methods and their parameters.
+
+    The paths of inputs are relative to the step's folder.
+    """
+
+    def __init__(self, folder: Path, rules: ProbeRules, env: dict[str, str]) -> None:
+        self.folder = folder
+        self.rules = rules
+        self.env = env
 
     def apt(self, packages: list[str]) -> None:
+        """Install Debian packages, and leave none of apt's downloads behind."""
         self.env["DEBIAN_FRONTEND"] = "noninteractive"
-        # As root, because apt's own user cannot read the secret.
-        trust = (
-            [f"-oAcquire::https::CaInfo={CA_SECRET}", "-oAPT::Sandbox::User=root"]
-            if CA_SECRET.is_file()
-            else []
-        )
+        trust = []
+        if CA_SECRET.is_file():
+            # As root, because apt's own user cannot read the secret.
+            trust = [f"-oAcquire::https::CaInfo={CA_SECRET}", "-oAPT::Sandbox::User=root"]
         self._run("apt-get", *trust, "update")
         self._run("apt-get", *trust, "install", "--yes", "--no-install-recommends", "--", *packages)
         self._run("apt-get", "clean")
         self._run("find", "/var/lib/apt/lists", "-type", "f", "-delete")
 
     def uninstall(self, names: list[str]) -> None:
-        present = [dist for name, dist in installed().items() if name in names]
-        for dist in present:
+        """Uninstall those of these distributions that are installed."""
+        for name, dist in installed().items():
+            if name not in names:
+                continue
             if dist.kind is InstallKind.EGG:  # uv does not see eggs
                 self._run("rm", "-rf", "--", dist.location)
-            else:
-                self._uv_pip("uninstall", dist.name)
-                if dist.checkout and dist.info.endswith(".egg-info"):
-                    shutil.rmtree(dist.info, ignore_errors=True)
+                continue
+            self._uv_pip("uninstall", name)
+            if dist.checkout and dist.info.endswith(".egg-info"):
+                shutil.rmtree(dist.info, ignore_errors=True)
 
     def install(self, requirements: str, target: str | None = None) -> None:
-        into = [f"--target={target}"] if target else []
+        """Install a file of hashed requirements, into the folder `target` if one is given."""
+        options = ["--require-hashes"]
         if target:
             Path(target).mkdir(parents=True, exist_ok=True)
-        if (self.folder / requirements).read_text("utf-8").strip():
-            self._uv_install(
-                "--require-hashes", *into, "--requirements", self.folder / requirements
-            )
+            options.append(f"--target={target}")
+        file = self.folder / requirements
+        if file.read_text("utf-8").strip():
+            self._uv_install(*options, "--requirements", file)
 
     def build(
         self,
@@ -124,132 +174,128 @@ class Step:
         editable: bool = False,
     ) -> None:
         """Build a wheel from a folder or an archive, and hold it to what the plan was told."""
+        hook = "build_editable" if editable else "build_wheel"
+        wheel_folder = Path(output)
         with tempfile.TemporaryDirectory() as scratch:
             root = self.folder / source
             if root.is_file():
-                root = _unpack(root, Path(scratch))
-            hook = "build_editable" if editable else "build_wheel"
+                root = _extract(root, Path(scratch))
             project = root / package["subdirectory"]
-            call_hook(
-                hook,
-                project,
-                Path(output),
-                package["system"],
-                Path(tools),
-                self.env | package["env"],
-            )
-        built = HeaderParser().parsestr(built_metadata(Path(output)))
-        name, version = canonical(built["Name"]), built["Version"]
-        expected = package["version"]
-        if name != package["name"] or (
-            expected and version.partition("+")[0] != expected.partition("+")[0]
-        ):
-            raise StepError(
-                f"the wheel is {name} {version}, but the plan was made for {package['name']} {expected or ''}. "
-                "Correct its `name` or `version` in the recipe."
-            )
+            env = self.env | package["env"]
+            call_hook(hook, project, wheel_folder, package["system"], Path(tools), env)
+        _require_planned_wheel(wheel_folder, package["name"], package["version"])
         if editable:
-            Path(output, CHECKOUT_NOTE).write_text(project.resolve().as_uri(), "utf-8")
+            (wheel_folder / CHECKOUT_NOTE).write_text(project.resolve().as_uri(), "utf-8")
 
     def install_wheels(self, folders: list[str]) -> None:
+        """Install the wheel that `build` left in each of these folders."""
         paths = [self.folder / folder for folder in folders]
-        names = [canonical(next(path.glob("*.whl")).name.partition("-")[0]) for path in paths]
+        names = [_name_of_wheel_in(path) for path in paths]
+        links = [f"--find-links={path}" for path in paths]
         # By name: a wheel installed by path would leave a dead address in `pip freeze`.
-        self._uv_install(
-            "--no-index", "--reinstall", *(f"--find-links={path}" for path in paths), *names
-        )
+        self._uv_install("--no-index", "--reinstall", *links, *names)
         for name, path in zip(names, paths, strict=True):
-            if (path / CHECKOUT_NOTE).exists():
-                _mark_editable(name, (path / CHECKOUT_NOTE).read_text("utf-8"))
+            note = path / CHECKOUT_NOTE
+            if note.exists():
+                _mark_editable(name, note.read_text("utf-8"))
 
     def unpack(self, archive: str, target: str) -> None:
+        """Unpack an archive into a folder, which may already hold files."""
         with tempfile.TemporaryDirectory() as scratch:
-            shutil.copytree(
-                _unpack(self.folder / archive, Path(scratch)),
-                target,
-                symlinks=True,
-                dirs_exist_ok=True,
-            )
+            root = _extract(self.folder / archive, Path(scratch))
+            shutil.copytree(root, target, symlinks=True, dirs_exist_ok=True)
 
     def copy(self, file: str, target: str) -> None:
+        """Copy a file into a folder."""
         Path(target).mkdir(parents=True, exist_ok=True)
         shutil.copy(self.folder / file, target)
 
     def delete(self, paths: list[str]) -> None:
+        """Delete folders with all that is in them."""
         for path in paths:
             shutil.rmtree(path)
 
     def patch(self, file: str, directory: str) -> None:
-        self._run(
-            "patch",
-            "-p1",
-            "--batch",
-            "--forward",
-            "--fuzz=0",
-            "-i",
-            self.folder / file,
-            cwd=directory,
-        )
+        """Apply a patch in a folder. Its context must match exactly."""
+        options = ["-p1", "--batch", "--forward", "--fuzz=0"]
+        self._run("patch", *options, "-i", self.folder / file, cwd=directory)
 
     def shell(self, script: str) -> None:
+        """Run a bash script, which stops at its first error."""
         self._run("bash", "-euo", "pipefail", "-c", script)
 
     def write(self, files: Mapping[str, str]) -> None:
+        """Write text files, given as the text for each path."""
         seal.write_files(files)
 
     def record(self, names: list[str], file: str) -> None:
-        """Fingerprint packages that this step made or replaced; from here on they are protected."""
+        """Fingerprint packages that this step made or replaced. From here on they are protected."""
         seal.IMAGE_STATE.mkdir(parents=True, exist_ok=True)
         with gzip.open(seal.IMAGE_STATE / file, "wt", encoding="utf-8") as output:
             for name, dist in installed().items():
                 if name in names:
                     write_snapshot(dist, dist.footprint(), self.rules, output)
 
+    def _run(self, *command: str | Path, cwd: str | None = None) -> None:
+        subprocess.run([str(part) for part in command], env=self.env, cwd=cwd, check=True)
+
+    def _uv_pip(self, subcommand: str, *arguments: str | Path) -> None:
+        options = [
+            # A project's [tool.uv] would override the lock, and the seal must not steer a build.
+            "--no-config",
+            f"--cache-dir={MOUNTS}/cache",
+            f"--python={sys.executable}",
+            "--break-system-packages",
+        ]
+        self._run(MOUNTS / "installer/uv", "pip", subcommand, *options, *arguments)
+
+    def _uv_install(self, *arguments: str | Path) -> None:
+        options = ["--no-deps", "--only-binary=:all:", "--compile-bytecode", "--link-mode=copy"]
+        self._uv_pip("install", *options, *arguments)
+
+
+def _require_planned_wheel(folder: Path, planned_name: str, planned_version: str | None) -> None:
+    built = HeaderParser().parsestr(built_metadata(folder))
+    name = canonical(built["Name"])
+    version = built["Version"]
+    if name == planned_name and _is_planned_version(version, planned_version):
+        return
+    raise StepError(
+        f"the wheel is {name} {version}, "
+        f"but the plan was made for {planned_name} {planned_version or ''}. "
+        "Correct its `name` or `version` in the recipe."
+    )
+
+
+def _is_planned_version(version: str, planned: str | None) -> bool:
+    return not planned or without_local(version) == without_local(planned)
+
+
+def _name_of_wheel_in(folder: Path) -> str:
+    wheel = next(folder.glob("*.whl"))
+    return canonical(wheel.name.partition("-")[0])
+
 
 def _mark_editable(name: str, url: str) -> None:
+    """Note where an editable's checkout is, as an installer does when it is given the folder."""
     info = Path(installed()[name].info)
-    (info / "direct_url.json").write_text(
-        json.dumps({"url": url, "dir_info": {"editable": True}}), "utf-8"
-    )
+    origin = {"url": url, "dir_info": {"editable": True}}
+    (info / "direct_url.json").write_text(json.dumps(origin), "utf-8")
     with (info / "RECORD").open("a", encoding="utf-8") as record:
         record.write(f"{info.name}/direct_url.json,,\n")
 
 
-def _unpack(archive: Path, scratch: Path) -> Path:
-    """The host has already read this archive, and refused it if it was too large or a name reached outside."""
+def _extract(archive: Path, scratch: Path) -> Path:
+    """Unpack an archive, and return its single top folder if it has one, or else `scratch`.
+
+    The host has already read the archive, and refused it if it was too large or a name reached
+    outside.
+    """
     if zipfile.is_zipfile(archive) and not tarfile.is_tarfile(archive):
         shutil.unpack_archive(archive, scratch, "zip")
     else:
         subprocess.run(["tar", "--no-same-owner", "-xf", archive, "-C", scratch], check=True)
     entries = list(scratch.iterdir())
-    return entries[0] if len(entries) == 1 and entries[0].is_dir() else scratch
-
-
-def run_step(folder: Path, spec: Mapping[str, Any]) -> None:
-    step = Step(folder, spec)
-    watched = (
-        [dist for name, dist in installed().items() if name in spec["watch"]]
-        if spec["watch"]
-        else []
-    )
-    before = {dist.name: stamps(dist.files(), step.rules) for dist in watched}
-    for action in spec["actions"]:
-        try:
-            getattr(step, action["do"])(**action["with"])
-        except subprocess.CalledProcessError as error:
-            program = (
-                "the build backend" if error.cmd[0] == sys.executable else Path(error.cmd[0]).name
-            )
-            raise StepError(
-                f"{spec['title']}: {program} exited with status {error.returncode}"
-            ) from None
-        except (OSError, StepError) as error:
-            raise StepError(f"{spec['title']}: {error}") from None
-    for name, files in before.items():
-        now = stamps(files, step.rules)
-        # Only size and mtime: this is to name the culprit, and the final check compares contents.
-        if harmed := [path for path, stamp in files.items() if now.get(path, ())[:2] != stamp[:2]]:
-            raise StepError(
-                f"{spec['title']}: this step changed {len(harmed)} file(s) of the protected package {name}, such as "
-                f'{min(harmed)}. Stop it from installing packages by itself, or declare `replaces = ["{name}"]`.'
-            )
+    if len(entries) == 1 and entries[0].is_dir():
+        return entries[0]
+    return scratch

@@ -3,78 +3,105 @@
 from __future__ import annotations
 
 from ..dists import Dist, installed
-from ..evidence import covers, gather, kernel_targets
+from ..evidence import ProbeRules, covers, gather, kernel_targets
 from ..vocabulary import Status
-from .model import NO_ARCH, Expected, Result, some
+from .model import NO_ARCH, Expected, Result, first_few
+
+#: The targets of each piece of GPU code, by its name in messages. None if they cannot be read.
+TargetsByPiece = dict[str, list[str] | None]
 
 
 def no_cuda_packages(expected: Expected) -> Result:
-    rules, problems, tolerated = expected.rules, [], []
-    added = [
-        dist
-        for dist in installed().values()
-        if expected.is_added(dist) and dist.name not in rules["cuda_allowed"]
-    ]
-    for dist in added:
-        evidence = gather(dist.files(), rules)
-        if evidence.rocm or not (evidence.cuda or dist.name in rules["cuda_only"]):
+    """Check that no package which was added to the base is for CUDA only."""
+    problems = []
+    tolerated = []
+    examined = 0
+    for name, dist in installed().items():
+        if not expected.is_added(dist) or name in expected.rules["cuda_allowed"]:
             continue
-        if dist.name in expected.allow_cuda:
-            tolerated.append(f"{dist} ({expected.allow_cuda[dist.name]})")
+        examined += 1
+        reason = _why_cuda_only(dist, expected.rules)
+        if reason is None:
+            continue
+        if name in expected.allow_cuda:
+            tolerated.append(f"{dist} ({expected.allow_cuda[name]})")
         else:
-            problems.append(
-                f"{dist} ({evidence.cuda[0] if evidence.cuda else 'listed as CUDA-only'})"
-            )
+            problems.append(f"{dist} ({reason})")
+
     if problems:
-        fix = "Use `drop` or a ROCm build as a component; use `allow-cuda` if its GPU code never runs."
-        return Result(Status.FAILED, f"CUDA-only: {some(problems, 10)}. {fix}")
+        fix = (
+            "Use `drop` or a ROCm build as a component; "
+            "use `allow-cuda` if its GPU code never runs."
+        )
+        return Result(Status.FAILED, f"CUDA-only: {first_few(problems, limit=10)}. {fix}")
     if tolerated:
-        return Result(Status.WARNING, f"CUDA-only, allowed by the recipe: {some(tolerated, 10)}")
-    return Result(
-        Status.PASSED,
-        f"none of {len(added)} {'installed' if expected.base is None else 'added'} packages is CUDA-only",
-    )
+        detail = f"CUDA-only, allowed by the recipe: {first_few(tolerated, limit=10)}"
+        return Result(Status.WARNING, detail)
+    which = "installed" if expected.base is None else "added"
+    return Result(Status.PASSED, f"none of {examined} {which} packages is CUDA-only")
 
 
-def target_sets(dist: Dist, names: list[str], expected: Expected) -> dict[str, list[str] | None]:
-    """Each piece of a package that has to hold code for the arch, with its targets."""
-    evidence = gather(dist.files(), expected.rules)
-    if dist.name not in expected.built:
-        if dist.name == "torch" or evidence.bundles:
-            return {str(dist): kernel_targets(dist, evidence, names, expected.rules)}
-        return {}
-    pieces = {
-        f"{path} of {dist}": sorted(found) if found else None
-        for path, found in evidence.bundles.items()
-    }
-    # Stand-alone code objects come one to a target, so they count together.
-    return pieces | (
-        {f"the code objects of {dist}": sorted(evidence.loose)} if evidence.loose else {}
-    )
-
-
-def judge_targets(pieces: dict[str, list[str] | None], arch: str, expected: Expected) -> Result:
-    verdicts = {piece: covers(targets, arch, expected.rules) for piece, targets in pieces.items()}
-    lacking = [
-        f"{piece} has {some(pieces[piece] or (), 20)}"
-        for piece, ok in verdicts.items()
-        if ok is False
-    ]
-    if lacking:
-        fix = "Choose a base for that arch, or make the package's build honour PYTORCH_ROCM_ARCH."
-        return Result(Status.FAILED, f"no code for {arch}: {some(lacking, separator='; ')}. {fix}")
-    if unknown := [piece for piece, ok in verdicts.items() if ok is None]:
-        return Result(Status.NOT_CHECKED, f"cannot tell which targets these hold: {some(unknown)}")
-    return Result(Status.PASSED, f"{arch} code is in {some(pieces)}")
+def _why_cuda_only(dist: Dist, rules: ProbeRules) -> str | None:
+    """Return what shows that a package is for CUDA only, or None if nothing does."""
+    evidence = gather(dist.files(), rules)
+    if evidence.rocm:
+        return None
+    if evidence.cuda:
+        return evidence.cuda[0]
+    if dist.name in rules["cuda_only"]:
+        return "listed as CUDA-only"
+    return None
 
 
 def code_for_arch(expected: Expected) -> Result:
+    """Check that the main kernel libraries, and all that the build compiled, suit the arch."""
     if not expected.arch:
         return NO_ARCH
-    dists, pieces = installed(), {}
+    dists = installed()
+    pieces: TargetsByPiece = {}
     for name, dist in dists.items():
         if name in expected.rules["kernel_libraries"] or name in expected.built:
-            pieces.update(target_sets(dist, list(dists), expected))
+            pieces.update(targets_by_piece(dist, list(dists), expected))
     if not pieces:
         return Result(Status.FAILED, "torch is not installed; start from a ROCm base that has it")
     return judge_targets(pieces, expected.arch, expected)
+
+
+def targets_by_piece(dist: Dist, installed_names: list[str], expected: Expected) -> TargetsByPiece:
+    """Return each piece of a package that has to hold code for the arch, with its targets.
+
+    In a package that the build compiled, each library is a piece. Any other counts as a whole.
+    """
+    evidence = gather(dist.files(), expected.rules)
+    if dist.name not in expected.built:
+        if dist.name == "torch" or evidence.bundles:
+            return {str(dist): kernel_targets(dist, evidence, installed_names, expected.rules)}
+        return {}
+    pieces: TargetsByPiece = {}
+    for path, targets in evidence.bundles.items():
+        pieces[f"{path} of {dist}"] = sorted(targets) if targets else None
+    if evidence.loose:
+        # Stand-alone code objects come one to a target, so they count together.
+        pieces[f"the code objects of {dist}"] = sorted(evidence.loose)
+    return pieces
+
+
+def judge_targets(pieces: TargetsByPiece, arch: str, expected: Expected) -> Result:
+    """Pass if every piece has code for `arch`, and fail if any is known to lack it."""
+    lacking = []
+    unknown = []
+    for piece, targets in pieces.items():
+        verdict = covers(targets, arch, expected.rules)
+        if verdict is None:
+            unknown.append(piece)
+        elif not verdict:
+            lacking.append(f"{piece} has {first_few(targets or (), limit=20)}")
+
+    if lacking:
+        problem = f"no code for {arch}: {first_few(lacking, separator='; ')}"
+        fix = "Choose a base for that arch, or make the package's build honour PYTORCH_ROCM_ARCH."
+        return Result(Status.FAILED, f"{problem}. {fix}")
+    if unknown:
+        detail = f"cannot tell which targets these hold: {first_few(unknown)}"
+        return Result(Status.NOT_CHECKED, detail)
+    return Result(Status.PASSED, f"{arch} code is in {first_few(pieces)}")

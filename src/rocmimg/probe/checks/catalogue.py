@@ -4,41 +4,58 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..vocabulary import Word
+
+
+class Phase(Word):
+    """When a check runs."""
+
+    #: Before the project is added.
+    STACK = "stack"
+    #: After the last step.
+    IMAGE = "image"
+    #: Only on request.
+    GPU = "gpu"
+
 
 class Check(NamedTuple):
+    """One entry of the catalogue."""
+
     id: str
+    #: Its module in this package, a dot, and its function there.
     function: str
-    #: "stack" runs before the project is added, "image" after the last step, "gpu" only on request.
-    phase: str
+    phase: Phase
+    #: How long it may take.
     seconds: int = 600
 
 
 # The slowest come first in each phase, so that running side by side ends early.
 CHECKS = (
-    Check("flash-attn-compile", "attention.compiles", "stack"),
-    Check("flash-attn-varlen", "attention.keeps_sequences_apart", "stack"),
-    Check("flash-attn", "attention.backend_is_usable", "stack"),
-    Check("flash-attn-limits", "attention.known_limits", "stack"),
-    Check("torch-hip", "stack.torch_is_hip", "stack"),
-    Check("triton-compile", "stack.triton_compiles", "stack"),
-    Check("triton-host", "stack.triton_host_module_builds", "stack"),
-    Check("imports", "imports.modules_import", "image", 3600),
-    Check("protected-files", "files.protected_files_unchanged", "image", 3600),
-    Check("ownership", "files.one_owner_each", "image"),
-    Check("cuda-packages", "binaries.no_cuda_packages", "image"),
-    Check("gfx-code", "binaries.code_for_arch", "image"),
-    Check("lock", "packages.installed_set_is_locked", "image"),
-    Check("requirements", "packages.requirements_hold", "image"),
-    Check("shadowing", "imports.nothing_shadowed", "image"),
-    Check("seal", "packages.seal_holds", "image"),
-    Check("gpu-devices", "gpu.devices_match", "gpu"),
-    Check("gpu-matmul", "gpu.matmul", "gpu"),
-    Check("gpu-triton", "gpu.triton_launch", "gpu"),
-    Check("gpu-compile", "gpu.torch_compile", "gpu"),
-    Check("gpu-flash-attn", "gpu.flash_attention", "gpu", 1800),
-    Check("gpu-rccl", "gpu.all_reduce", "gpu"),
-    Check("gpu-imports", "imports.gpu_modules_import", "gpu", 3600),
+    Check("flash-attn-compile", "attention.compiles", Phase.STACK),
+    Check("flash-attn-varlen", "attention.keeps_sequences_apart", Phase.STACK),
+    Check("flash-attn", "attention.backend_is_usable", Phase.STACK),
+    Check("flash-attn-limits", "attention.known_limits", Phase.STACK),
+    Check("torch-hip", "stack.torch_is_hip", Phase.STACK),
+    Check("triton-compile", "stack.triton_compiles", Phase.STACK),
+    Check("triton-host", "stack.triton_host_module_builds", Phase.STACK),
+    Check("imports", "imports.modules_import", Phase.IMAGE, seconds=3600),
+    Check("protected-files", "files.protected_files_unchanged", Phase.IMAGE, seconds=3600),
+    Check("ownership", "files.one_owner_each", Phase.IMAGE),
+    Check("cuda-packages", "binaries.no_cuda_packages", Phase.IMAGE),
+    Check("gfx-code", "binaries.code_for_arch", Phase.IMAGE),
+    Check("lock", "packages.installed_set_is_locked", Phase.IMAGE),
+    Check("requirements", "packages.requirements_hold", Phase.IMAGE),
+    Check("shadowing", "imports.nothing_shadowed", Phase.IMAGE),
+    Check("seal", "packages.seal_holds", Phase.IMAGE),
+    Check("gpu-devices", "gpu.devices_match", Phase.GPU),
+    Check("gpu-matmul", "gpu.matmul", Phase.GPU),
+    Check("gpu-triton", "gpu.triton_launch", Phase.GPU),
+    Check("gpu-compile", "gpu.torch_compile", Phase.GPU),
+    Check("gpu-flash-attn", "gpu.flash_attention", Phase.GPU, seconds=1800),
+    Check("gpu-rccl", "gpu.all_reduce", Phase.GPU),
+    Check("gpu-imports", "imports.gpu_modules_import", Phase.GPU, seconds=3600),
 )
 #: Reported by `imports`, which has the loaded libraries at hand.
 HIP_RUNTIME = "hip-runtime"
+#: Every id that a report can hold, and that --skip-check accepts.
 IDS = (*(check.id for check in CHECKS), HIP_RUNTIME)

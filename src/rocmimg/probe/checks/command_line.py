@@ -6,55 +6,85 @@ import argparse
 import json
 from pathlib import Path
 
-from ..main import STEP_MARK
+from ..protocol import STEP_MARK
 from ..sbom import bill_of_materials
 from ..vocabulary import Status
-from .catalogue import IDS
+from .catalogue import IDS, Phase
 from .model import Expected
-from .runner import run_checks, stored_expectations
+from .runner import ReportJson, run_phases, stored_expectations
 
+#: What a build says while it runs each phase.
 TITLES = {
-    "stack": "Checking torch, Triton and flash-attn",
-    "image": "Checking files, packages and imports",
+    Phase.STACK: "Checking torch, Triton and flash-attn",
+    Phase.IMAGE: "Checking files, packages and imports",
 }
+#: Only the Dockerfile passes these, so the help leaves them out.
+BUILD_OPTIONS = ("--phase", "--state", "--reports", "--inputs")
 
 
 def main(home: Path, arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        "rocmimg-check", description="Check that this image is still sound."
-    )
-    parser.add_argument("--gpu", action="store_true", help="also run the checks that need a GPU")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--skip-check", action="append", default=[], choices=IDS, metavar="ID")
-    for build_only in ("--phase", "--state", "--reports", "--inputs"):
-        parser.add_argument(build_only, help=argparse.SUPPRESS)
+    """Run the checks and print their report. Return 1 if any failed, and otherwise 0."""
+    parser = _make_parser()
     options = parser.parse_args(arguments)
 
-    stored = stored_expectations(Path(options.state) if options.state else None)
+    state = Path(options.state) if options.state else None
+    stored = stored_expectations(state)
     if not stored:
-        parser.error(
-            "this environment was neither built nor guarded by rocmimg; use `rocmimg check`"
-        )
+        problem = "this environment was neither built nor guarded by rocmimg; use `rocmimg check`"
+        parser.error(problem)
     expected = Expected(**stored)
     expected.skip += options.skip_check
-    phases = [options.phase] if options.phase else ["stack", "image", *["gpu"] * options.gpu]
-    if options.reports:
-        print(STEP_MARK + TITLES[options.phase], flush=True)
-    report = run_checks(home, expected, phases)
 
     if options.reports:
-        documents = {f"{options.phase}-checks.json": report}
-        if options.phase == "image":
-            documents["sbom.cdx.json"] = bill_of_materials()
-        Path(options.reports).mkdir(parents=True, exist_ok=True)
-        for name, document in documents.items():
-            Path(options.reports, name).write_text(json.dumps(document, indent=2) + "\n", "utf-8")
+        print(STEP_MARK + TITLES[options.phase], flush=True)
+    report = run_phases(home, expected, _chosen_phases(options))
+
+    if options.reports:
+        _write_reports(Path(options.reports), options.phase, report)
     if options.json:
         print(json.dumps(report, indent=2))
     else:
-        # A failed build leaves no image to read a report from, so the host reads these lines in the log.
-        for check in report["checks"]:
-            print(f"check {check['id']} [{check['status']}] {' '.join(check['detail'].split())}")
-        if report["notice"]:
-            print(report["notice"])
-    return int(any(check["status"] == Status.FAILED for check in report["checks"]))
+        _print_report(report)
+    if any(check["status"] == Status.FAILED for check in report["checks"]):
+        return 1
+    return 0
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    description = "Check that this image is still sound."
+    parser = argparse.ArgumentParser("rocmimg-check", description=description)
+    parser.add_argument("--gpu", action="store_true", help="also run the checks that need a GPU")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--skip-check", action="append", default=[], choices=IDS, metavar="ID")
+    for option in BUILD_OPTIONS:
+        parser.add_argument(option, help=argparse.SUPPRESS)
+    return parser
+
+
+def _chosen_phases(options: argparse.Namespace) -> list[str]:
+    if options.phase:
+        return [options.phase]
+    if options.gpu:
+        return [Phase.STACK, Phase.IMAGE, Phase.GPU]
+    return [Phase.STACK, Phase.IMAGE]
+
+
+def _write_reports(folder: Path, phase: str, report: ReportJson) -> None:
+    documents: dict[str, object] = {f"{phase}-checks.json": report}
+    if phase == Phase.IMAGE:
+        documents["sbom.cdx.json"] = bill_of_materials()
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, document in documents.items():
+        (folder / name).write_text(json.dumps(document, indent=2) + "\n", "utf-8")
+
+
+def _print_report(report: ReportJson) -> None:
+    """Print one line for each check.
+
+    A failed build leaves no image to read a report from, so the host reads these lines in the log.
+    """
+    for check in report["checks"]:
+        detail = " ".join(check["detail"].split())
+        print(f"check {check['id']} [{check['status']}] {detail}")
+    if report["notice"]:
+        print(report["notice"])

@@ -3,86 +3,133 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
-from ..dists import every_dist, installed
-from ..fingerprints import compare, ignored_by, read_snapshots, stamps
+from ..dists import Dist, every_dist, installed
+from ..evidence import ProbeRules
+from ..fingerprints import Difference, Snapshot, compare, ignored_by, read_snapshots, stamps
 from ..vocabulary import Status
-from .model import Expected, Result, some
+from .model import Expected, Result, first_few
 
 
 def protected_files_unchanged(expected: Expected) -> Result:
+    """Check that the files of every protected package still match their fingerprints."""
     if not expected.fingerprints or expected.protected is None:
-        return Result(
-            Status.NOT_CHECKED,
-            "nothing to compare with; pass --base, or run `rocmimg guard` before installing",
-        )
-    dists, problems, seen, count = installed(), [], set(), 0
+        detail = "nothing to compare with; pass --base, or run `rocmimg guard` before installing"
+        return Result(Status.NOT_CHECKED, detail)
+    dists = installed()
+    problems = []
+    compared = set()
+    file_count = 0
     for before in read_snapshots(map(Path, expected.fingerprints)):
         if before.name not in expected.protected:
             continue
-        seen.add(before.name)
-        count += len(before.files)
-        dist = dists.get(before.name)
-        if dist is None:
-            if before.name not in expected.unlocked:
-                problems.append(f"{before.name} {before.version} was uninstalled")
-        elif dist.info != before.info:
-            problems.append(
-                f"{before.name} {before.version} was replaced by {dist.version} in {dist.location}"
-            )
-        else:
-            differences = compare(
-                before, stamps({*before.files, *dist.footprint()}, expected.rules)
-            )
-            if dist.checkout:
-                del differences["added"]  # working in a checkout leaves files there
-            if paths := [path for listed in differences.values() for path in listed]:
-                counts = ", ".join(
-                    f"{len(listed)} {how}" for how, listed in differences.items() if listed
-                )
-                problems.append(
-                    f"{dist}: {counts}, such as {paths[0]}{_culprits(set(paths), dist.info)}"
-                )
-    problems += [
-        f"{name} has no fingerprint"
-        for name in expected.protected
-        if name not in seen and name in dists
-    ]
+        compared.add(before.name)
+        file_count += len(before.files)
+        if problem := _problem_with(before, dists.get(before.name), expected):
+            problems.append(problem)
+    for name in expected.protected:
+        if name not in compared and name in dists:
+            problems.append(f"{name} has no fingerprint")
+
     if problems:
         fix = "Rebuild without that install, or declare it with `replaces` in the recipe."
-        return Result(Status.FAILED, f"{some(problems, separator='; ')}. {fix}")
-    return Result(Status.PASSED, f"{count} files of {some(sorted(seen))} are unchanged")
+        return Result(Status.FAILED, f"{first_few(problems, separator='; ')}. {fix}")
+    names = first_few(sorted(compared))
+    return Result(Status.PASSED, f"{file_count} files of {names} are unchanged")
 
 
-def _culprits(paths: set[str], own_info: str) -> str:
-    others = [
-        dist
-        for dist in every_dist()
-        if dist.info != own_info and not paths.isdisjoint(dist.recorded())
-    ]
-    return f", written by {some(others)}" if others else ""
+def _problem_with(before: Snapshot, dist: Dist | None, expected: Expected) -> str | None:
+    """Say what has happened to a package since its snapshot, if anything has."""
+    if dist is None:
+        if before.name in expected.unlocked:
+            return None
+        return f"{before.name} {before.version} was uninstalled"
+    if dist.info != before.info:
+        return f"{before.name} {before.version} was replaced by {dist.version} in {dist.location}"
+
+    now = stamps({*before.files, *dist.footprint()}, expected.rules)
+    differences = compare(before, now)
+    if dist.checkout:
+        del differences[Difference.ADDED]  # working in a checkout leaves files there
+    counts = []
+    paths = []
+    for difference, affected in differences.items():
+        if affected:
+            counts.append(f"{len(affected)} {difference}")
+            paths += affected
+    if not paths:
+        return None
+    problem = f"{dist}: {', '.join(counts)}, such as {paths[0]}"
+    if culprits := _other_owners(set(paths), dist):
+        problem += f", written by {first_few(culprits)}"
+    return problem
+
+
+def _other_owners(paths: set[str], owner: Dist) -> list[Dist]:
+    """Return the other distributions whose RECORD claims any of these paths."""
+    others = []
+    for dist in every_dist():
+        if dist.info != owner.info and not paths.isdisjoint(dist.recorded()):
+            others.append(dist)
+    return others
+
+
+@dataclass
+class _Overlap:
+    """Two distributions that claim the same paths."""
+
+    first: Dist
+    second: Dist
+    paths: list[str]
+
+    def __str__(self) -> str:
+        paths = f"{len(self.paths)} path(s), such as {max(self.paths)}"
+        return f"{self.first} and {self.second} both own {paths}"
 
 
 def one_owner_each(expected: Expected) -> Result:
-    dists, ignored = every_dist(), ignored_by(expected.rules)
-    owner: dict[str, int] = {}
-    shared: dict[tuple[int, int], list[str]] = defaultdict(list)
+    """Check that no other distribution claims a path of a protected one.
+
+    An overlap that the base already had is only a warning, unless it is between two Tritons.
+    """
+    problems = []
+    inherited = []
+    for overlap in _find_overlaps(expected.rules):
+        pair = (overlap.first, overlap.second)
+        if not any(map(expected.protects, pair)):
+            continue
+        both_are_triton = all(dist.name in expected.rules["triton_names"] for dist in pair)
+        if both_are_triton or any(map(expected.is_added, pair)):
+            problems.append(overlap)
+        else:
+            inherited.append(overlap)
+
+    if problems:
+        fix = (
+            "One has overwritten the other, and uninstalling it does not repair that: "
+            "rebuild without it."
+        )
+        return Result(Status.FAILED, f"{first_few(problems, separator='; ')}. {fix}")
+    if inherited:
+        detail = f"already so in the base: {first_few(inherited, separator='; ')}"
+        return Result(Status.WARNING, detail)
+    return Result(Status.PASSED, "no path of a protected package, triton/ included, has two owners")
+
+
+def _find_overlaps(rules: ProbeRules) -> list[_Overlap]:
+    dists = every_dist()
+    is_ignored = ignored_by(rules)
+    # Two distributions may have the same name, so each is known by its index.
+    first_owners: dict[str, int] = {}
+    shared_paths: dict[tuple[int, int], list[str]] = defaultdict(list)
     for index, dist in enumerate(dists):
         for path in dist.recorded():
-            if owner.setdefault(path, index) != index and not ignored(path):
-                shared[owner[path], index].append(path)
-    problems: list[str] = []
-    inherited: list[str] = []
-    for indexes, paths in shared.items():
-        pair = [dists[index] for index in indexes]
-        if any(map(expected.protects, pair)):
-            is_triton = all(dist.name in expected.rules["triton_names"] for dist in pair)
-            text = f"{pair[0]} and {pair[1]} both own {len(paths)} path(s), such as {max(paths)}"
-            (problems if is_triton or any(map(expected.is_added, pair)) else inherited).append(text)
-    if problems:
-        fix = "One has overwritten the other, and uninstalling it does not repair that: rebuild without it."
-        return Result(Status.FAILED, f"{some(problems, separator='; ')}. {fix}")
-    if inherited:
-        return Result(Status.WARNING, f"already so in the base: {some(inherited, separator='; ')}")
-    return Result(Status.PASSED, "no path of a protected package, triton/ included, has two owners")
+            first_owner = first_owners.setdefault(path, index)
+            if first_owner != index and not is_ignored(path):
+                shared_paths[first_owner, index].append(path)
+    overlaps = []
+    for (first, second), paths in shared_paths.items():
+        overlaps.append(_Overlap(dists[first], dists[second], paths))
+    return overlaps

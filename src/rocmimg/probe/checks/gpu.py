@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tempfile
 from datetime import timedelta
-from typing import Any
 
 import torch
 
@@ -13,95 +12,104 @@ from ..vocabulary import Status
 from . import packed
 from .model import Expected, Result
 
-SUSPECT = "Compare the host's amdgpu driver with the image's ROCm, and try another node."
+SUSPECT_THE_NODE = "Compare the host's amdgpu driver with the image's ROCm, and try another node."
+MAX_RELATIVE_ERROR = 1e-2
+#: torch's name for RCCL.
+RCCL_BACKEND = "nccl"
+ALL_REDUCE_TIMEOUT = timedelta(seconds=180)
+ALL_REDUCE_ELEMENTS = 1 << 20
 
 
 def devices_match(expected: Expected) -> Result:
+    """Check that torch finds GPUs, and that all of them are of the image's arch."""
     if not torch.cuda.is_available():
-        fix = "Start the container with /dev/kfd, /dev/dri and their groups; `rocmimg doctor` examines the host."
-        return Result(Status.FAILED, f"--gpu was asked for, but torch finds no GPU. {fix}")
-    devices = [
-        torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())
-    ]
-    archs = sorted(
-        {getattr(device, "gcnArchName", device.name).partition(":")[0] for device in devices}
-    )
-    if expected.arch and archs != [expected.arch]:
-        return Result(
-            Status.FAILED,
-            f"the image is for {expected.arch}, the GPUs are {', '.join(archs)}. Use their image.",
+        fix = (
+            "Start the container with /dev/kfd, /dev/dri and their groups; "
+            "`rocmimg doctor` examines the host."
         )
-    return Result(Status.PASSED, f"{len(devices)} x {', '.join(archs)}")
+        return Result(Status.FAILED, f"--gpu was asked for, but torch finds no GPU. {fix}")
+    count = torch.cuda.device_count()
+    archs = {_arch_of_device(index) for index in range(count)}
+    listed = ", ".join(sorted(archs))
+    if expected.arch and archs != {expected.arch}:
+        detail = f"the image is for {expected.arch}, the GPUs are {listed}. Use their image."
+        return Result(Status.FAILED, detail)
+    return Result(Status.PASSED, f"{count} x {listed}")
 
 
-def _compare(what: str, found: Any, wanted: Any) -> Result:
-    error = float(
-        ((found.float().cpu() - wanted).abs().max() / wanted.abs().max()).nan_to_num(torch.inf)
-    )
-    if error < 1e-2:
-        return Result(Status.PASSED, f"{what} matches the CPU (relative error {error:.1e})")
-    return Result(
-        Status.FAILED, f"{what} differs from the CPU (relative error {error:.1e}). {SUSPECT}"
-    )
+def _arch_of_device(index: int) -> str:
+    device = torch.cuda.get_device_properties(index)
+    with_features: str = getattr(device, "gcnArchName", device.name)
+    return with_features.partition(":")[0]
 
 
-def _matrix(side: int) -> Any:
+def matmul(expected: Expected) -> Result:
+    """Check that every GPU multiplies matrices as the CPU does."""
+    matrix = _random_matrix(512)
+    count = torch.cuda.device_count()
+    products = []
+    for index in range(count):
+        product = matrix.cuda(index) @ matrix.cuda(index)
+        products.append(product.cpu())
+    what = f"an fp16 matmul on {count} device(s)"
+    return _compare_with_cpu(what, torch.stack(products), matrix.float() @ matrix.float())
+
+
+def triton_launch(expected: Expected) -> Result:
+    """Check that a Triton kernel launches, and gives the right result."""
+    from .kernels import SIDE, square_matrix
+
+    matrix = _random_matrix(SIDE)
+    product = torch.zeros(SIDE, SIDE, device="cuda")
+    square_matrix[(1,)](matrix.cuda(), product)
+    return _compare_with_cpu("a Triton kernel", product, matrix.float() @ matrix.float())
+
+
+def torch_compile(expected: Expected) -> Result:
+    """Check that a function gives the same result after `torch.compile`."""
+
+    def layer(values: torch.Tensor) -> torch.Tensor:
+        return (values.sin() * values + 1).softmax(-1)
+
+    values = _random_matrix(256).float()
+    compiled = torch.compile(layer, fullgraph=True)
+    return _compare_with_cpu("a torch.compile function", compiled(values.cuda()), layer(values))
+
+
+def _random_matrix(side: int) -> torch.Tensor:
     torch.manual_seed(0)
     return torch.randn(side, side).half()
 
 
-def matmul(expected: Expected) -> Result:
-    matrix, count = _matrix(512), torch.cuda.device_count()
-    products = torch.stack(
-        [(matrix.cuda(index) @ matrix.cuda(index)).cpu() for index in range(count)]
-    )
-    return _compare(
-        f"an fp16 matmul on {count} device(s)", products, matrix.float() @ matrix.float()
-    )
-
-
-def triton_launch(expected: Expected) -> Result:
-    from .kernels import SIDE, square_matrix
-
-    matrix, product = _matrix(SIDE), torch.zeros(SIDE, SIDE, device="cuda")
-    square_matrix[(1,)](matrix.cuda(), product)
-    return _compare("a Triton kernel", product, matrix.float() @ matrix.float())
-
-
-def torch_compile(expected: Expected) -> Result:
-    def layer(values: Any) -> Any:
-        return (values.sin() * values + 1).softmax(-1)
-
-    values = _matrix(256).float()
-    return _compare(
-        "a torch.compile function",
-        torch.compile(layer, fullgraph=True)(values.cuda()),
-        layer(values),
-    )
+def _compare_with_cpu(what: str, on_gpu: torch.Tensor, on_cpu: torch.Tensor) -> Result:
+    largest_gap = (on_gpu.float().cpu() - on_cpu).abs().max()
+    relative_gap = largest_gap / on_cpu.abs().max()
+    error = float(relative_gap.nan_to_num(torch.inf))
+    if error < MAX_RELATIVE_ERROR:
+        return Result(Status.PASSED, f"{what} matches the CPU (relative error {error:.1e})")
+    detail = f"{what} differs from the CPU (relative error {error:.1e}). {SUSPECT_THE_NODE}"
+    return Result(Status.FAILED, detail)
 
 
 def flash_attention(expected: Expected) -> Result:
+    """Check that flash-attn keeps packed sequences apart on the GPU."""
     dist = installed().get("flash-attn")
     if dist is None:
         return Result(Status.NOT_CHECKED, "flash-attn is not installed")
     return packed.judge(packed.run_flash_attn("cuda"), str(dist))
 
 
-def reduce_on_rank(rank: int, size: int, store: str, backend: str) -> None:
-    from torch import distributed
-
-    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
-    if backend == "nccl":
-        torch.cuda.set_device(device)
-    distributed.init_process_group(backend, f"file://{store}", timedelta(seconds=180), size, rank)
-    values = torch.full((1 << 20,), rank + 1.0, device=device)
-    distributed.all_reduce(values)
-    if not bool((values == size * (size + 1) / 2).all()):
-        raise ValueError(f"rank {rank} got a wrong sum. {SUSPECT}")
-    distributed.destroy_process_group()
+def all_reduce(expected: Expected) -> Result:
+    """Check that RCCL sums a tensor across all the GPUs."""
+    count = torch.cuda.device_count()
+    if count < 2:
+        return Result(Status.NOT_CHECKED, "an all-reduce needs two or more GPUs")
+    reduce_across(count, RCCL_BACKEND)
+    return Result(Status.PASSED, f"an all-reduce over {count} devices gives the right sum")
 
 
 def reduce_across(size: int, backend: str) -> None:
+    """Run an all-reduce across `size` new processes, and raise if any of them fails."""
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (size, f"{scratch}/store", backend)
         torch.multiprocessing.start_processes(
@@ -109,9 +117,19 @@ def reduce_across(size: int, backend: str) -> None:
         )
 
 
-def all_reduce(expected: Expected) -> Result:
-    count = torch.cuda.device_count()
-    if count < 2:
-        return Result(Status.NOT_CHECKED, "an all-reduce needs two or more GPUs")
-    reduce_across(count, "nccl")  # torch's name for RCCL
-    return Result(Status.PASSED, f"an all-reduce over {count} devices gives the right sum")
+def reduce_on_rank(rank: int, size: int, store: str, backend: str) -> None:
+    """Take one process's part in the all-reduce. The processes meet through the file `store`."""
+    from torch import distributed
+
+    if backend == RCCL_BACKEND:
+        device = torch.device("cuda", rank)
+        torch.cuda.set_device(device)
+    else:
+        device = torch.device("cpu")
+    distributed.init_process_group(backend, f"file://{store}", ALL_REDUCE_TIMEOUT, size, rank)
+    values = torch.full((ALL_REDUCE_ELEMENTS,), rank + 1.0, device=device)
+    distributed.all_reduce(values)
+    sum_from_one_to_size = size * (size + 1) / 2
+    if not bool((values == sum_from_one_to_size).all()):
+        raise ValueError(f"rank {rank} got a wrong sum. {SUSPECT_THE_NODE}")
+    distributed.destroy_process_group()

@@ -11,13 +11,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..cpus import usable_cpus
 from ..dists import Dist, installed
+from ..evidence import library_stem
 from ..vocabulary import Status
 from .catalogue import HIP_RUNTIME
-from .model import Expected, Result, some
-from .process import Outcome, run_python
+from .model import MAX_ERROR_LENGTH, Expected, Result, first_few
+from .process import ChildExit, run_python
 
 SECONDS_EACH = 300
-IMPORT = """
+IMPORTS_PER_CPU = 2
+MOST_IMPORTS_AT_ONCE = 8
+#: The line of a traceback that names the exception.
+ERROR_LINE = re.compile(r"[\w.]+(Error|Exception)\b")
+#: A line of a traceback that names a file.
+FRAME_LINE = re.compile(r'\s+File "(/.+?)"')
+#: Imports a `module` or a `module:attribute`, and answers with the libraries that are then loaded.
+IMPORT_SCRIPT = """
 import functools, gc, importlib, json, os, sys
 gc.set_threshold(100_000)  # importing makes many objects and almost no garbage
 name, _, attribute = sys.argv[1].partition(":")
@@ -26,108 +34,147 @@ if getattr(module, "__file__", None) is None and hasattr(module, "__path__"):
     sys.exit(f"{name} resolved to an empty namespace package at {list(module.__path__)[0]}")
 functools.reduce(getattr, filter(None, attribute.split(".")), module)
 with open("/proc/self/maps") as maps, open(sys.argv[2], "w") as answer:
-    json.dump(sorted({line.split(None, 5)[-1].strip() for line in maps if ".so" in line}), answer)
+    libraries = {line.split(None, 5)[-1].strip() for line in maps if ".so" in line}
+    json.dump(sorted(libraries), answer)
 os._exit(0)
 """
 
 
-def _import_each(names: list[str]) -> dict[str, Outcome]:
-    with ThreadPoolExecutor(min(2 * usable_cpus(), 8)) as pool:
-        outcomes = pool.map(lambda name: run_python(["-c", IMPORT, name], SECONDS_EACH), names)
-        return dict(zip(names, outcomes, strict=True))
-
-
-def _judge(outcomes: dict[str, Outcome], fix: str) -> Result:
-    problems = [
-        f"{name}: {_cause(outcome)}" for name, outcome in outcomes.items() if outcome.answer is None
-    ]
-    return (
-        Result(Status.FAILED, f"{'; '.join(problems)}. {fix}")
-        if problems
-        else Result(Status.PASSED, some(outcomes, 12))
-    )
-
-
-def _cause(outcome: Outcome) -> str:
-    errors = [line for line in outcome.output if re.match(r"[\w.]+(Error|Exception)\b", line)]
-    if not errors:
-        return " ".join([*outcome.output[-1:], f"({outcome.trouble})"])
-    # Lazy importers wrap the real error, which is then the first of the chain.
-    first = outcome.output.index(errors[0])
-    frames = [m[1] for line in outcome.output[:first] if (m := re.match(r'\s+File "(/.+?)"', line))]
-    owners = [dist for dist in installed().values() if frames and frames[-1] in dist.files()]
-    return errors[0][:400] + (f" (raised in {owners[0]})" if owners else "")
-
-
 def modules_import(expected: Expected) -> list[Result]:
-    outcomes = _import_each(expected.imports or ["torch"])
+    """Check that the recipe's `imports` work, or else torch. This reports `hip-runtime` too."""
+    attempts = _import_each(expected.imports or ["torch"])
     fix = (
         "Add or pin the package in the recipe; if the import needs a GPU, move it to `gpu-imports`."
     )
-    return [_judge(outcomes, fix), _one_hip_runtime(outcomes, expected)._replace(id=HIP_RUNTIME)]
-
-
-def _one_hip_runtime(outcomes: dict[str, Outcome], expected: Expected) -> Result:
-    if HIP_RUNTIME in expected.skip:
-        return Result(Status.NOT_CHECKED, f"skipped by --skip-check {HIP_RUNTIME}")
-    if all(outcome.answer is None for outcome in outcomes.values()):
-        return Result(Status.NOT_CHECKED, "nothing could be imported")
-    copies = defaultdict(set)
-    for outcome in outcomes.values():
-        for path in outcome.answer or ():
-            stem = re.split(r"[.-]", os.path.basename(path))[0]
-            if stem in expected.rules["runtime_libraries"]:
-                copies[stem].add(os.path.realpath(path))
-    if doubled := [" and ".join(sorted(paths)) for paths in copies.values() if len(paths) > 1]:
-        return Result(
-            Status.WARNING,
-            f"two copies are loaded: {'; '.join(doubled)}. Check LD_LIBRARY_PATH and vendored copies.",
-        )
-    return Result(Status.PASSED, "the imports load no ROCm runtime library twice")
+    imports = _judge_imports(attempts, fix)
+    hip_runtime = _one_hip_runtime(attempts, expected)
+    return [imports, hip_runtime._replace(id=HIP_RUNTIME)]
 
 
 def gpu_modules_import(expected: Expected) -> list[Result]:
+    """Check that the recipe's `gpu-imports` work, if it has any."""
     if not expected.gpu_imports:
         return []
-    return [_judge(_import_each(expected.gpu_imports), "Add or pin the package in the recipe.")]
+    attempts = _import_each(expected.gpu_imports)
+    return [_judge_imports(attempts, "Add or pin the package in the recipe.")]
+
+
+def _import_each(names: list[str]) -> dict[str, ChildExit]:
+    """Import each name in a process of its own."""
+    workers = min(IMPORTS_PER_CPU * usable_cpus(), MOST_IMPORTS_AT_ONCE)
+    with ThreadPoolExecutor(workers) as pool:
+        return dict(zip(names, pool.map(_import_one, names), strict=True))
+
+
+def _import_one(name: str) -> ChildExit:
+    return run_python(["-c", IMPORT_SCRIPT, name], SECONDS_EACH)
+
+
+def _judge_imports(attempts: dict[str, ChildExit], fix: str) -> Result:
+    problems = []
+    for name, attempt in attempts.items():
+        if attempt.answer is None:
+            problems.append(f"{name}: {_cause(attempt)}")
+    if problems:
+        return Result(Status.FAILED, f"{'; '.join(problems)}. {fix}")
+    return Result(Status.PASSED, first_few(attempts, limit=12))
+
+
+def _cause(attempt: ChildExit) -> str:
+    """Say why an import failed, and in which package.
+
+    Lazy importers wrap the real error, which is then the first of the chain.
+    """
+    innermost_file = None
+    for line in attempt.output:
+        if frame := FRAME_LINE.match(line):
+            innermost_file = frame[1]
+        elif ERROR_LINE.match(line):
+            cause = line[:MAX_ERROR_LENGTH]
+            if innermost_file and (owner := _owner_of(innermost_file)):
+                cause += f" (raised in {owner})"
+            return cause
+    return " ".join([*attempt.output[-1:], f"({attempt.trouble})"])
+
+
+def _owner_of(path: str) -> Dist | None:
+    for dist in installed().values():
+        if path in dist.files():
+            return dist
+    return None
+
+
+def _one_hip_runtime(attempts: dict[str, ChildExit], expected: Expected) -> Result:
+    """Warn if the imports, taken together, load two copies of a ROCm runtime library."""
+    if HIP_RUNTIME in expected.skip:
+        return Result(Status.NOT_CHECKED, f"skipped by --skip-check {HIP_RUNTIME}")
+    if all(attempt.answer is None for attempt in attempts.values()):
+        return Result(Status.NOT_CHECKED, "nothing could be imported")
+    copies = defaultdict(set)
+    for attempt in attempts.values():
+        for path in attempt.answer or ():
+            stem = library_stem(path)
+            if stem in expected.rules["runtime_libraries"]:
+                copies[stem].add(os.path.realpath(path))
+    doubled = [" and ".join(sorted(paths)) for paths in copies.values() if len(paths) > 1]
+    if doubled:
+        fix = "Check LD_LIBRARY_PATH and vendored copies."
+        return Result(Status.WARNING, f"two copies are loaded: {'; '.join(doubled)}. {fix}")
+    return Result(Status.PASSED, "the imports load no ROCm runtime library twice")
 
 
 def nothing_shadowed(expected: Expected) -> Result:
+    """Check that nothing in the working directory hides an installed package.
+
+    A protected package must not be hidden at all, and no package by an empty namespace package.
+    """
     here = os.getcwd()
     names = [entry.removesuffix(".py") for entry in sorted(os.listdir(here))]
     protected = [dist for dist in installed().values() if expected.protects(dist)]
     problems = []
     for name in names:
-        if not name.isidentifier() or name in sys.modules or not (real := _origin(name)):
+        if not name.isidentifier() or name in sys.modules:
             continue
-        sys.path.insert(0, here)
-        seen = _origin(name)
-        del sys.path[0]
+        real = _origin(name)
+        if not real:
+            continue
+        seen = _origin_from(here, name)
         if seen is None:
-            problems.append(
-                f"`import {name}` gives the empty namespace package {here}/{name}, not {real}"
-            )
+            namespace = f"the empty namespace package {here}/{name}"
+            problems.append(f"`import {name}` gives {namespace}, not {real}")
         elif seen != real and any(_provides(dist, name, real, expected) for dist in protected):
             problems.append(f"`import {name}` gives {seen}, not the protected {real}")
     if problems:
-        return Result(
-            Status.FAILED,
-            f"{some(problems, separator='; ')}. Rename it, or start in another working directory.",
-        )
+        fix = "Rename it, or start in another working directory."
+        return Result(Status.FAILED, f"{first_few(problems, separator='; ')}. {fix}")
     return Result(Status.PASSED, f"nothing in {here} hides an installed package")
 
 
 def _provides(dist: Dist, module: str, origin: str, expected: Expected) -> bool:
-    """Whether a top-level module is one that the distribution means to provide.
+    """Say whether a top-level module is one that the distribution means to provide.
 
-    A checkout also holds its tests, examples and setup.py, which a project may hide with its own of the same name.
+    A checkout also holds its tests, examples and setup.py, which a project may hide with its own
+    of the same name.
     """
     if origin not in dist.files() or module in expected.rules.get("stray_modules", ()):
         return False
     declared = (dist.source.read_text("top_level.txt") or "").split()
-    return not (dist.checkout and declared) or module in declared
+    if dist.checkout and declared:
+        return module in declared
+    return True
 
 
 def _origin(name: str) -> str | None:
+    """Return the file that `import name` would run. A namespace package has none."""
     spec = importlib.util.find_spec(name)
-    return spec.origin if spec else None
+    if spec is None:
+        return None
+    return spec.origin
+
+
+def _origin_from(folder: str, name: str) -> str | None:
+    """Return the `_origin` for a Python that was started in this folder."""
+    sys.path.insert(0, folder)
+    origin = _origin(name)
+    del sys.path[0]
+    return origin

@@ -10,66 +10,86 @@ from ..dists import Dist
 from ..evidence import protection
 from ..vocabulary import Status
 
+#: The version of both expected.json and the report.
 FORMAT = 1
+#: How many characters of an exception a report quotes.
+MAX_ERROR_LENGTH = 400
 
 
 @dataclass
 class Expected:
-    """Stored in an image as expected.json. None means "not known", as for an image that we did not build."""
+    """What the checks hold an environment to. It is stored in an image as expected.json.
 
+    None means "not known", as for an image that we did not build.
+    """
+
+    #: The host's `Policy.probe_rules`.
     rules: dict[str, Any]
     format: int = FORMAT
     arch: str | None = None
+    #: A text from the base's labels, which every report repeats.
     notice: str | None = None
     protected: list[str] | None = None
     #: Name and version of each distribution in the base.
     base: dict[str, str] | None = None
     #: The whole installed set; a version of None accepts any.
     locked: dict[str, str | None] | None = None
-    #: Names that may be absent or present in any version, because a step said that it replaces them.
+    #: Names that may be absent or in any version, because a step said that it replaces them.
     unlocked: list[str] = field(default_factory=list)
     #: What the build compiled.
     built: list[str] = field(default_factory=list)
-    #: Pairs of package and requirement name, either of which may be "*".
+    #: The requirements that the base already left unmet, as pairs of package and required name.
     inherited_breaks: list[list[str]] | None = None
+    #: Likewise for those that are left unmet on purpose. Either name may be "*".
     declared_breaks: list[list[str]] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
     gpu_imports: list[str] = field(default_factory=list)
+    #: The CUDA-only packages that the recipe allows, each with its reason.
     allow_cuda: dict[str, str] = field(default_factory=dict)
     needs_flash_attn: bool = False
+    #: The ids of the checks that are not to run.
     skip: list[str] = field(default_factory=list)
-    #: The text that each of the seal's files must hold, and the installer variables that it was made for.
+    #: The texts that each of the seal's files must hold, and the installer variables that the
+    #: seal was made for.
     seal: dict[str, Any] | None = None
     #: Fingerprint files, oldest first. The runner fills this in.
     fingerprints: list[str] = field(default_factory=list)
 
     def protects(self, dist: Dist) -> bool:
+        """Say whether a distribution is protected. Without a list, its name and kind decide."""
         if self.protected is not None:
             return dist.name in self.protected or dist.name in self.rules["triton_names"]
-        return protection(dist.name, dist.kind, False, self.rules) is not None
+        return protection(dist.name, dist.kind, has_rocm_code=False, rules=self.rules) is not None
 
     def is_added(self, dist: Dist) -> bool:
-        return (
-            self.base is None or self.base.get(dist.name) != dist.version or dist.name in self.built
-        )
+        """Say whether a distribution came after the base. If the base is not known, all did."""
+        if self.base is None or dist.name in self.built:
+            return True
+        return self.base.get(dist.name) != dist.version
 
 
 class Result(NamedTuple):
+    """How a check ended, and the sentence that says why."""
+
     status: Status
     detail: str
-    #: Set only when a check reports for another one.
+    #: A check sets this only when it reports for another one. The runner fills in the rest.
     id: str = ""
 
 
 NO_ARCH = Result(Status.NOT_CHECKED, "no arch is known; pass --arch")
 
 
-def some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
-    listed = [str(item) for item in items]
-    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return separator.join(listed[:limit]) + more
+def first_few(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
+    """Join the first items for a message, and say how many more there are."""
+    texts = [str(item) for item in items]
+    joined = separator.join(texts[:limit])
+    if len(texts) > limit:
+        return f"{joined} and {len(texts) - limit} more"
+    return joined
 
 
-def describe(error: BaseException) -> str:
+def error_summary(error: BaseException) -> str:
+    """Return an exception's type and the last line of its message."""
     lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[-1]}"[:400]
+    return f"{type(error).__name__}: {lines[-1]}"[:MAX_ERROR_LENGTH]

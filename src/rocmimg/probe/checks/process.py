@@ -10,59 +10,82 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
+
+#: How much of the end of a process's output is kept.
+KEPT_OUTPUT_BYTES = 20_000
 
 
-class Outcome(NamedTuple):
+class ChildExit(NamedTuple):
+    """How a child process ended, and what it left."""
+
     #: The JSON that the process wrote, or None if it did not end well.
     answer: Any
     #: How it ended, if badly.
     trouble: str
+    #: The last lines that it printed.
     output: list[str]
 
 
-def run_python(arguments: list[str], seconds: float) -> Outcome:
-    """The process gets the path for its answer as a last argument, since libraries print what they like."""
+def run_python(arguments: list[str], seconds: float) -> ChildExit:
+    """Run Python with these arguments and a time limit, and collect its answer.
+
+    The process gets the path for its answer as a last argument, since libraries print what they
+    like.
+    """
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
-        answer = Path(scratch, "answer.json")
+        answer_file = Path(scratch, "answer.json")
         # A cached kernel would prove nothing about this image.
-        env = os.environ | {
+        empty_caches = {
             "TRITON_CACHE_DIR": f"{scratch}/triton",
             "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor",
         }
-        command = [sys.executable, *arguments, str(answer)]
         process = subprocess.Popen(
-            command,
-            env=env,
+            [sys.executable, *arguments, str(answer_file)],
+            env=os.environ | empty_caches,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             start_new_session=True,
         )
-        try:
-            status = process.wait(seconds)
-            trouble = (
-                f"killed by {signal.Signals(-status).name}"
-                if status < 0
-                else f"exit status {status}"
-            )
-        except subprocess.TimeoutExpired:
-            status, trouble = 1, f"no answer within {seconds:g} s"
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        log.seek(max(0, log.tell() - 20_000))
-        output = [
-            line for line in log.read().decode("utf-8", "replace").splitlines() if line.strip()
-        ]
-        if status == 0 and answer.exists():
-            return Outcome(json.loads(answer.read_text("utf-8")), "", output)
-        return Outcome(None, trouble, output)
+        status = _wait_and_kill_group(process, seconds)
+        output = _last_lines(log)
+        if status == 0 and answer_file.exists():
+            return ChildExit(json.loads(answer_file.read_text("utf-8")), "", output)
+        return ChildExit(None, _trouble(status, seconds), output)
 
 
-def write_answer(path: str, answer: Any) -> None:
+def _wait_and_kill_group(process: subprocess.Popen[bytes], seconds: float) -> int | None:
+    """Return the process's status, or None if time ran out. What is left of its group is killed."""
+    try:
+        return process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _trouble(status: int | None, seconds: float) -> str:
+    if status is None:
+        return f"no answer within {seconds:g} s"
+    if status < 0:
+        return f"killed by {signal.Signals(-status).name}"
+    return f"exit status {status}"
+
+
+def _last_lines(log: IO[bytes]) -> list[str]:
+    log.seek(max(0, log.tell() - KEPT_OUTPUT_BYTES))
+    text = log.read().decode("utf-8", "replace")
+    return [line for line in text.splitlines() if line.strip()]
+
+
+def answer_and_exit(path: str, answer: object) -> None:
+    """In a child of `run_python`, write the answer and end the process at once.
+
+    Tearing torch down takes longer than most checks do.
+    """
     Path(path).write_text(json.dumps(answer), "utf-8")
-    # Tearing torch down takes longer than most checks do.
     sys.stdout.flush()
     os._exit(0)

@@ -8,115 +8,186 @@ import importlib
 import json
 import sys
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ..cpus import usable_cpus
-from ..seal import GUARD_STATE, IMAGE_STATE
+from ..protocol import Command
+from ..seal import FINGERPRINT_FILES, GUARD_STATE, IMAGE_STATE
 from ..vocabulary import Status
-from .catalogue import CHECKS, HIP_RUNTIME, Check
+from .catalogue import CHECKS, HIP_RUNTIME, Check, Phase
 from .model import FORMAT, Expected, Result
-from .process import run_python, write_answer
+from .process import answer_and_exit, run_python
 
 EXPECTED = "expected.json"
-MOST_AT_ONCE = 8  # each may hold a copy of torch
+#: Each running check may hold a copy of torch.
+MOST_AT_ONCE = 8
+#: How many of its last lines are quoted when a check does not finish.
+QUOTED_LINES = 3
+#: Importing torch makes many objects and almost no garbage, so it is collected seldom.
+GC_THRESHOLD = 100_000
+
+
+class ResultJson(TypedDict):
+    """One row of a report."""
+
+    id: str
+    status: Status
+    detail: str
+
+
+class ReportJson(TypedDict):
+    """A report, as it is printed and stored."""
+
+    format: int
+    arch: str | None
+    notice: str | None
+    checks: list[ResultJson]
 
 
 def stored_expectations(folder: Path | None = None) -> dict[str, Any]:
-    """What `rocmimg guard` or the build left for this environment; empty if neither did."""
-    for candidate in [folder] if folder else [GUARD_STATE, IMAGE_STATE]:
-        if (candidate / EXPECTED).exists():
-            stored: dict[str, Any] = json.loads((candidate / EXPECTED).read_text("utf-8"))
-            if stored.pop("prefix") != sys.prefix and not folder:
-                continue
-            if stored["format"] > FORMAT:
-                raise SystemExit(
-                    f"{candidate / EXPECTED} has format {stored['format']}; upgrade rocmimg to read it"
-                )
-            return stored | {"fingerprints": sorted(map(str, candidate.glob("*.jsonl.gz")))}
+    """Return the fields of `Expected` that `rocmimg guard` or the build left, if either did.
+
+    Unless `folder` says where they are, only those that were made for this Python count.
+    """
+    candidates = [folder] if folder else [GUARD_STATE, IMAGE_STATE]
+    for candidate in candidates:
+        file = candidate / EXPECTED
+        if not file.exists():
+            continue
+        stored: dict[str, Any] = json.loads(file.read_text("utf-8"))
+        prefix = stored.pop("prefix")
+        if prefix != sys.prefix and not folder:
+            continue
+        if stored["format"] > FORMAT:
+            raise SystemExit(f"{file} has format {stored['format']}; upgrade rocmimg to read it")
+        stored["fingerprints"] = sorted(_fingerprint_files(candidate))
+        return stored
     return {}
 
 
-def verify(home: Path, request: dict[str, Any]) -> dict[str, Any]:
-    """Check for the host, whose knowledge of the base, if any, goes before the image's own."""
-    stored, given = stored_expectations(), request["expected"]
+def _fingerprint_files(folder: Path) -> list[str]:
+    return [str(path) for path in folder.glob(FINGERPRINT_FILES)]
+
+
+def verify(home: Path, request: Mapping[str, Any]) -> ReportJson:
+    """Run the checks that the host asks for.
+
+    What the host knows of the base, if anything, goes before what the image says of it.
+    """
+    stored = stored_expectations()
+    given = request["expected"]
     merged = stored | given
     for key in ("skip", "imports"):
-        merged[key] = list(dict.fromkeys([*stored.get(key, []), *given.get(key, [])]))
+        both = [*stored.get(key, []), *given.get(key, [])]
+        merged[key] = list(dict.fromkeys(both))
     if "base" in given:
-        base_files = list(map(str, home.glob("*.jsonl.gz")))
-        later = [
-            path
-            for path in stored.get("fingerprints", [])
-            if Path(path).name != Path(base_files[0]).name
-        ]
-        merged["fingerprints"] = base_files + later
+        merged["fingerprints"] = _with_hosts_fingerprints(stored.get("fingerprints", []), home)
         if locked := stored.get("locked"):
             # What the recipe removed, and the project itself, are no longer the base's.
             kept = [name for name in given["protected"] if locked.get(name)]
             merged["protected"] = sorted({*stored["protected"], *kept})
     merged["arch"] = merged.get("arch") or request["fallback_arch"]
-    return run_checks(home, Expected(**merged), request["phases"])
+    return run_phases(home, Expected(**merged), request["phases"])
 
 
-def run_checks(home: Path, expected: Expected, phases: Collection[str]) -> dict[str, Any]:
+def _with_hosts_fingerprints(stored_files: list[str], home: Path) -> list[str]:
+    """Put the base's fingerprints that the host sent in place of the image's own copy."""
+    base_files = _fingerprint_files(home)
+    later_files = [path for path in stored_files if Path(path).name != Path(base_files[0]).name]
+    return base_files + later_files
+
+
+def run_phases(home: Path, expected: Expected, phases: Collection[str]) -> ReportJson:
+    """Run every check of these phases, and return the report. `home` holds the probe."""
+    cpu_checks = []
+    gpu_checks = []
+    for check in CHECKS:
+        if check.phase not in phases:
+            continue
+        if check.phase is Phase.GPU:
+            gpu_checks.append(check)
+        else:
+            cpu_checks.append(check)
+
     with tempfile.NamedTemporaryFile("w", suffix=".json", encoding="utf-8") as file:
         json.dump(dataclasses.asdict(expected), file)
         file.flush()
+        launcher = _Launcher(home, file.name, expected.skip)
+        results = launcher.run_side_by_side(cpu_checks)
+        results += launcher.run_on_gpu(gpu_checks)
 
-        def run(check: Check) -> list[Result]:
-            if check.id in expected.skip:
-                skipped = [check.id, HIP_RUNTIME] if check.id == "imports" else [check.id]
-                return [
-                    Result(Status.NOT_CHECKED, f"skipped by --skip-check {check.id}", name)
-                    for name in skipped
-                ]
-            outcome = run_python([str(home), "check-one", check.function, file.name], check.seconds)
-            if outcome.answer is None:
-                last_words = " | ".join(outcome.output[-3:])
-                return [
-                    Result(
-                        Status.FAILED,
-                        f"the check did not finish ({outcome.trouble}): {last_words}",
-                        check.id,
-                    )
-                ]
-            return [
-                Result(status, detail, name or check.id) for status, detail, name in outcome.answer
-            ]
-
-        selected = [check for check in CHECKS if check.phase in phases]
-        with ThreadPoolExecutor(min(usable_cpus(), MOST_AT_ONCE)) as pool:
-            batches = pool.map(run, [check for check in selected if check.phase != "gpu"])
-            results = [result for batch in batches for result in batch]
-        no_gpu = False
-        for check in [check for check in selected if check.phase == "gpu"]:
-            results += (
-                [Result(Status.NOT_CHECKED, "gpu-devices failed", check.id)]
-                if no_gpu
-                else run(check)
-            )
-            no_gpu = no_gpu or (
-                check.id == "gpu-devices"
-                and results[-1].status not in (Status.PASSED, Status.NOT_CHECKED)
-            )
-    if "image" in phases and "gpu" not in phases and expected.gpu_imports:
-        detail = (
-            f"{', '.join(expected.gpu_imports)} need a GPU; run `rocmimg-check --gpu` on the node"
-        )
+    if Phase.IMAGE in phases and Phase.GPU not in phases and expected.gpu_imports:
+        modules = ", ".join(expected.gpu_imports)
+        detail = f"{modules} need a GPU; run `rocmimg-check --gpu` on the node"
         results.append(Result(Status.NOT_CHECKED, detail, "gpu-imports"))
-    checks = [
-        {"id": result.id, "status": result.status, "detail": result.detail} for result in results
-    ]
-    return {"format": FORMAT, "arch": expected.arch, "notice": expected.notice, "checks": checks}
+    rows = [ResultJson(id=row.id, status=row.status, detail=row.detail) for row in results]
+    return ReportJson(format=FORMAT, arch=expected.arch, notice=expected.notice, checks=rows)
+
+
+@dataclasses.dataclass
+class _Launcher:
+    """Starts the probe again for each check. `run_one` is what runs in that process."""
+
+    home: Path
+    expected_file: str
+    skip: Collection[str]
+
+    def run_side_by_side(self, checks: list[Check]) -> list[Result]:
+        """Run several checks at once, and return their results in order."""
+        results = []
+        with ThreadPoolExecutor(min(usable_cpus(), MOST_AT_ONCE)) as pool:
+            for batch in pool.map(self.run, checks):
+                results += batch
+        return results
+
+    def run_on_gpu(self, checks: list[Check]) -> list[Result]:
+        """Run checks one at a time. Once `gpu-devices` has failed, the rest do not run."""
+        results = []
+        has_gpu = True
+        for check in checks:
+            if not has_gpu:
+                results.append(Result(Status.NOT_CHECKED, "gpu-devices failed", check.id))
+                continue
+            results += self.run(check)
+            if check.id == "gpu-devices":
+                has_gpu = results[-1].status in (Status.PASSED, Status.NOT_CHECKED)
+        return results
+
+    def run(self, check: Check) -> list[Result]:
+        """Run one check, unless it is skipped. Each of the results has an id."""
+        if check.id in self.skip:
+            return _skipped(check)
+        arguments = [str(self.home), Command.CHECK_ONE.value, check.function, self.expected_file]
+        child = run_python(arguments, check.seconds)
+        if child.answer is None:
+            output_tail = " | ".join(child.output[-QUOTED_LINES:])
+            detail = f"the check did not finish ({child.trouble}): {output_tail}"
+            return [Result(Status.FAILED, detail, check.id)]
+        results = []
+        for status, detail, other_id in child.answer:
+            results.append(Result(Status(status), detail, other_id or check.id))
+        return results
+
+
+def _skipped(check: Check) -> list[Result]:
+    detail = f"skipped by --skip-check {check.id}"
+    results = [Result(Status.NOT_CHECKED, detail, check.id)]
+    if check.id == "imports":  # it reports for this one too
+        results.append(Result(Status.NOT_CHECKED, detail, HIP_RUNTIME))
+    return results
 
 
 def run_one(function: str, expected_file: str, answer_file: str) -> int:
-    gc.set_threshold(100_000)  # importing torch makes many objects and almost no garbage
-    module, _, name = function.partition(".")
-    check = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-    results = check(Expected(**json.loads(Path(expected_file).read_text("utf-8"))))
-    write_answer(answer_file, [results] if isinstance(results, Result) else results)
+    """Run one check in this process, and write its results. `function` is as in the catalogue."""
+    gc.set_threshold(GC_THRESHOLD)
+    module_name, _, function_name = function.partition(".")
+    module = importlib.import_module(f"{__package__}.{module_name}")
+    expected = Expected(**json.loads(Path(expected_file).read_text("utf-8")))
+    results = getattr(module, function_name)(expected)
+    if isinstance(results, Result):
+        results = [results]
+    answer_and_exit(answer_file, results)
     return 0

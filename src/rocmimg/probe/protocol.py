@@ -1,0 +1,26 @@
+"""How the host talks to the probe: the commands that it gives, and the marks that it looks for."""
+
+from __future__ import annotations
+
+from .vocabulary import Word
+
+#: Starts a line that says what is being done, for the host to find in a build log.
+STEP_MARK = "rocmimg-step: "
+#: Likewise for a line that says why a step failed.
+ERROR_MARK = "rocmimg-error: "
+
+
+class Command(Word):
+    """The probe's first argument."""
+
+    # These three take further arguments.
+    STEP = "step"
+    CHECK = "check"
+    CHECK_ONE = "check-one"
+    # The rest read request.json, and print an answer.
+    INVENTORY = "inventory"
+    METADATA = "metadata"
+    VERIFY = "verify"
+    GUARD = "guard"
+    IS_GUARDED = "is-guarded"
+    UNGUARD = "unguard"
