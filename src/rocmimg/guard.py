@@ -21,33 +21,6 @@ from rocmimg.system.probe_runner import Environment
 from rocmimg.verify import expected_of_base
 
 
-def _protected_here(inventory: Inventory, keep: Sequence[str]) -> list[str]:
-    """The project being worked on is editable too, but is not the base's."""
-    here = Path.cwd()
-    dists = inventory.distributions
-    ours = [
-        name
-        for name, dist in dists.items()
-        if dist.kind is InstallKind.EDITABLE
-        and here.name
-        and Path(dist.location).is_relative_to(here)
-    ]
-    return [
-        name
-        for name, why in inventory.protected(keep).items()
-        if name not in ours or why is not Protection.EDITABLE or name in keep
-    ]
-
-
-def constraints_for(
-    environment: Environment, keep: Sequence[str] = (), progress: Progress | None = None
-) -> str:
-    inventory = take_inventory(environment, progress or Progress())
-    inventory.require_rocm(environment.label)
-    protected = inventory.protected(keep) if environment.key else _protected_here(inventory, keep)
-    return constraints_text(inventory.versions, protected)
-
-
 @dataclass(frozen=True)
 class Sealed:
     """What `guard` did."""
@@ -58,13 +31,36 @@ class Sealed:
     files: list[str]
 
 
+@dataclass(frozen=True)
+class Unsealed:
+    """What `unguard` did."""
+
+    #: Whether there was a seal to remove.
+    was_guarded: bool
+    #: Where it has kept copies of the sealed files that were edited since.
+    kept_copies: list[str]
+
+
+def constraints_for(
+    environment: Environment, keep: Sequence[str] = (), progress: Progress | None = None
+) -> str:
+    """Return the text of a constraints file that keeps pip off the protected packages."""
+    inventory = take_inventory(environment, progress or Progress())
+    inventory.require_rocm(environment.label)
+    if environment.key:  # only an image has one, and the current folder means nothing there
+        protected = list(inventory.protected(keep))
+    else:
+        protected = _protected_here(inventory, keep)
+    return constraints_text(inventory.versions, protected)
+
+
 def guard(
     environment: Environment, keep: Sequence[str] = (), progress: Progress | None = None
 ) -> Sealed | None:
     """Seal an environment, and fingerprint it for `check`.
 
-    One that is already guarded is left as it is, and gives None: fingerprinting it again would accept whatever has been
-    overwritten since.
+    One that is already guarded is left as it is, and gives None: fingerprinting it again would
+    accept whatever has been overwritten since.
     """
     is_guarded, _ = environment.ask("is-guarded", {})
     if is_guarded:
@@ -74,23 +70,47 @@ def guard(
         inventory = take_inventory(environment, progress, folder / "fingerprints")
         inventory.require_rocm(environment.label)
         protected = _protected_here(inventory, keep)
-        state = Path(inventory.prefix, "share", "rocmimg")
-        seal = make_seal(inventory, inventory.versions, protected, state)
+        state_folder = Path(inventory.prefix, "share", "rocmimg")
+        seal = make_seal(inventory, inventory.versions, protected, state_folder)
         expected = Expected(
             rules=load_policy().probe_rules,
             seal=seal.expected,
             **expected_of_base(inventory, protected),
         )
-        files = seal.files | {
-            str(state / EXPECTED): expectations.stored(expected, inventory).decode()
-        }
-        environment.ask(
-            "guard", {"files": files}, {BASE_FINGERPRINTS: inventory.fingerprints_of(protected)}
-        )
-    return Sealed({name: inventory.versions[name] for name in protected}, list(seal.files))
+        expected_text = expectations.stored(expected, inventory).decode()
+        files = seal.files | {str(state_folder / EXPECTED): expected_text}
+        fingerprints = inventory.fingerprints_of(protected)
+        environment.ask("guard", {"files": files}, {BASE_FINGERPRINTS: fingerprints})
+    versions = {name: inventory.versions[name] for name in protected}
+    return Sealed(versions, list(seal.files))
 
 
-def unguard(environment: Environment) -> tuple[bool, list[str]]:
-    """Whether there was a seal to remove, and where copies of files that were edited since have been kept."""
+def unguard(environment: Environment) -> Unsealed:
+    """Remove the seal that `guard` made, if there is one."""
     answer, _ = environment.ask("unguard", {})
-    return answer["guarded"], answer["kept"]
+    return Unsealed(was_guarded=answer["guarded"], kept_copies=answer["kept"])
+
+
+def _protected_here(inventory: Inventory, keep: Sequence[str]) -> list[str]:
+    """Return the names to protect, less the project in the current folder.
+
+    An editable install is usually protected. The project being worked on is editable too, but it
+    is not the base's.
+    """
+    own_packages = _editable_under(Path.cwd(), inventory)
+    protected = []
+    for name, why in inventory.protected(keep).items():
+        is_being_worked_on = name in own_packages and why is Protection.EDITABLE
+        if name in keep or not is_being_worked_on:
+            protected.append(name)
+    return protected
+
+
+def _editable_under(folder: Path, inventory: Inventory) -> list[str]:
+    if not folder.name:  # the root holds everything, and is nobody's project
+        return []
+    names = []
+    for name, dist in inventory.distributions.items():
+        if dist.kind is InstallKind.EDITABLE and Path(dist.location).is_relative_to(folder):
+            names.append(name)
+    return names

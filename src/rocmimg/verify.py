@@ -19,49 +19,6 @@ from rocmimg.progress import Progress
 from rocmimg.system.probe_runner import Environment
 
 
-def expected_of_base(base: Inventory, protected: Sequence[str]) -> dict[str, Any]:
-    breaks = [[item.package, item.needs] for item in base.breaks]
-    return {"base": base.versions, "protected": list(protected), "inherited_breaks": breaks}
-
-
-def _arch_at_hand() -> str | None:
-    archs = {gpu.arch for gpu in Host().gpus}
-    return archs.pop() if len(archs) == 1 else None
-
-
-def run_checks(
-    environment: Environment,
-    *,
-    arch: str | None = None,
-    base: Inventory | None = None,
-    gpu: bool = False,
-    imports: Sequence[str] = (),
-    skip: Sequence[str] = (),
-    notice: str | None = None,
-) -> Report:
-    """Whatever is not given is taken from what the build or `guard` left in the environment."""
-    policy, files = load_policy(), {}
-    given: dict[str, Any] = {
-        "rules": policy.probe_rules,
-        "imports": list(imports),
-        "skip": list(skip),
-    }
-    given |= {
-        name: value
-        for name, value in {"arch": arch and policy.arch(arch), "notice": notice}.items()
-        if value
-    }
-    if base:
-        given |= expected_of_base(base, list(base.protected()))
-        files[BASE_FINGERPRINTS] = base.fingerprints_of(base.distributions)
-    request = {
-        "expected": given,
-        "phases": ["stack", "image", *["gpu"] * gpu],
-        "fallback_arch": _arch_at_hand(),
-    }
-    return Report.from_json(environment.ask("verify", request, files)[0])
-
-
 def verify_image(
     engine: Engine,
     name: str,
@@ -73,21 +30,88 @@ def verify_image(
     skip: Sequence[str] = (),
     progress: Progress | None = None,
 ) -> Report:
-    progress, options = progress or Progress(), []
+    """Run the checks in an image, which is pulled if the engine lacks it.
+
+    `base` names an image to compare it with, and `gpu` adds the checks that need a GPU. `imports`
+    are more modules that must import, and `skip` the ids of checks to leave out. A check that
+    fails raises nothing: it is in the report.
+    """
+    progress = progress or Progress()
     arch = load_policy().arch(arch) if arch else None
-    if gpu:
-        require_gpus(host := Host())
-        facts = engine.read_facts()
-        options = [*device_flags(host, facts), "--ipc=host"]
-        for warning in launch_warnings(host, facts, options):
-            progress.warn(warning)
-    image, inventory = find_or_pull(engine, name, progress), None
+    run_flags = _gpu_flags(engine, progress) if gpu else []
+    image = find_or_pull(engine, name, progress)
+    base_inventory = None
     if base:
-        inventory = take_inventory(environment_of(engine, base, progress), progress)
+        base_inventory = take_inventory(environment_of(engine, base, progress), progress)
     progress.step(f"Checking {name}")
-    # As the image's own user, since that is who will import these packages.
-    environment = ImageEnvironment(engine, image, name, options)
-    notice = image.labels.get(labels.NOTICE)
-    return run_checks(
-        environment, arch=arch, base=inventory, gpu=gpu, imports=imports, skip=skip, notice=notice
+    # The checks run as the image's own user, since that is who will import these packages.
+    environment = ImageEnvironment(engine, image, name, run_flags)
+    return verify_environment(
+        environment,
+        arch=arch,
+        base=base_inventory,
+        gpu=gpu,
+        imports=imports,
+        skip=skip,
+        notice=image.labels.get(labels.NOTICE),
     )
+
+
+def verify_environment(
+    environment: Environment,
+    *,
+    arch: str | None = None,
+    base: Inventory | None = None,
+    gpu: bool = False,
+    imports: Sequence[str] = (),
+    skip: Sequence[str] = (),
+    notice: str | None = None,
+) -> Report:
+    """Run the checks in a Python environment.
+
+    Whatever is not given is taken from what the build or `guard` left in the environment.
+    """
+    policy = load_policy()
+    expected: dict[str, object] = {
+        "rules": policy.probe_rules,
+        "imports": list(imports),
+        "skip": list(skip),
+    }
+    if arch:
+        expected["arch"] = policy.arch(arch)
+    if notice:
+        expected["notice"] = notice
+    files = {}
+    if base:
+        expected |= expected_of_base(base, list(base.protected()))
+        files[BASE_FINGERPRINTS] = base.fingerprints_of(base.distributions)
+    phases = ["stack", "image"]
+    if gpu:
+        phases.append("gpu")
+    request = {"expected": expected, "phases": phases, "fallback_arch": _only_arch_of_host()}
+    answer, _ = environment.ask("verify", request, files)
+    return Report.from_json(answer)
+
+
+def expected_of_base(base: Inventory, protected: Sequence[str]) -> dict[str, Any]:
+    """Return the fields of the probe's `Expected` that describe the base."""
+    breaks = [[item.package, item.needs] for item in base.breaks]
+    return {"base": base.versions, "protected": list(protected), "inherited_breaks": breaks}
+
+
+def _gpu_flags(engine: Engine, progress: Progress) -> list[str]:
+    """Return the flags that give the checks' container the GPUs, and warn of any obstacle."""
+    host = Host()
+    require_gpus(host)
+    facts = engine.read_facts()
+    flags = [*device_flags(host, facts), "--ipc=host"]
+    for warning in launch_warnings(host, facts, flags):
+        progress.warn(warning)
+    return flags
+
+
+def _only_arch_of_host() -> str | None:
+    archs = {gpu.arch for gpu in Host().gpus}
+    if len(archs) == 1:
+        return archs.pop()
+    return None

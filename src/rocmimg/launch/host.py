@@ -1,10 +1,15 @@
-"""The GPUs of this machine, and which of them this process may use."""
+"""The GPUs of this machine, and which of them this process may use.
+
+A mask is a list of GPUs, such as "0,3", that hides all the others. Schedulers and users set masks
+in environment variables, and --gpus gives one more, which is called `choice` here.
+"""
 
 from __future__ import annotations
 
 import errno
 import os
 import re
+import stat
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,11 +17,26 @@ from pathlib import Path
 
 from rocmimg.errors import InputError
 
-ROCR_MASK, HIP_MASK = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+#: The driver's compute device, which all GPUs share.
+KFD = "/dev/kfd"
+#: The mask that schedulers set.
+ROCR_MASK = "ROCR_VISIBLE_DEVICES"
+#: The mask that Ray and users set. Its indexes count within the scheduler's.
+HIP_MASK = "HIP_VISIBLE_DEVICES"
+#: The two values of --gpus that are not lists.
+ALL_GPUS = "all"
+NO_GPUS = "none"
+
+_CUDA_MASK = "CUDA_VISIBLE_DEVICES"
+_TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes"
+_NUMERIC_PROPERTY = re.compile(r"(?m)^(\w+) (\d+)$")
+_OTHERS_READ_AND_WRITE = stat.S_IROTH | stat.S_IWOTH
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU as the runtime counts them. A partitioned card is several."""
+
     arch: str
     #: Its /dev/dri/renderD* node.
     device: str
@@ -24,56 +44,71 @@ class Gpu:
 
 
 def gfx_name(version: int) -> str:
-    """90010 is gfx90a: the major in decimal, then the minor and the step in hex."""
-    return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+    """Turn the driver's number for an arch into its name: 90010 is gfx90a.
+
+    The name has the major in decimal, then the minor and the step in hex.
+    """
+    major = version // 10000
+    minor = version // 100 % 100
+    step = version % 100
+    return f"gfx{major}{minor:x}{step:x}"
+
+
+def mask_of_first(count: int) -> str:
+    """Return the mask that shows the first `count` GPUs, such as "0,1,2"."""
+    return ",".join(map(str, range(count)))
+
+
+def is_open_to_everyone(node: Path) -> bool:
+    """Tell whether any user may read and write a device, without being in its group."""
+    return node.stat().st_mode & _OTHERS_READ_AND_WRITE == _OTHERS_READ_AND_WRITE
 
 
 @dataclass(frozen=True)
 class Host:
-    #: Where /sys and /dev are read. Another root serves a CLI that runs in a container with the host mounted.
+    """This machine, as its /sys, its /dev and our environment variables show it."""
+
+    #: Where /sys and /dev are read. Another root serves a CLI that runs in a container with the
+    #: host mounted.
     root: Path = field(default_factory=lambda: Path(os.environ.get("ROCMIMG_HOST_ROOT", "/")))
     env: Mapping[str, str] = field(default_factory=lambda: os.environ)
 
     def path(self, absolute: str) -> Path:
+        """Return where one of the host's paths is found under `root`."""
         return self.root / absolute.lstrip("/")
 
     @cached_property
     def _topology(self) -> list[Gpu | None]:
         """Every GPU in the runtime's order, with None for one that this process is kept from."""
         found: list[Gpu | None] = []
-        nodes = self.path("/sys/class/kfd/kfd/topology/nodes").glob("[0-9]*")
+        nodes = self.path(_TOPOLOGY).glob("[0-9]*")
         for node in sorted(nodes, key=lambda path: int(path.name)):
             try:
-                text = (node / "properties").read_text()
+                properties = (node / "properties").read_text()
             except OSError:  # how the driver answers for a GPU outside our device cgroup
                 found.append(None)
                 continue
-            values = {key: int(value) for key, value in re.findall(r"(?m)^(\w+) (\d+)$", text)}
-            if values.get("gfx_target_version"):  # zero is a CPU
-                device = f"/dev/dri/renderD{values.get('drm_render_minor', 0)}"
-                gpu = Gpu(
-                    gfx_name(values["gfx_target_version"]),
-                    device,
-                    f"GPU-{values.get('unique_id', 0):016x}",
-                )
-                found.append(None if self._is_withheld(device) else gpu)
+            if gpu := _parse_gpu(properties):
+                found.append(None if self._is_withheld(gpu.device) else gpu)
         return found
 
     def _is_withheld(self, device: str) -> bool:
-        """Whether a device cgroup forbids this render node, or our own container was given others and not this one."""
+        """Tell whether this process is kept from a render node.
+
+        Either a device cgroup forbids it, or our own container was given others and not this one.
+        """
         try:
             os.close(os.open(self.path(device), os.O_RDONLY))
         except FileNotFoundError:
             return any(self.path("/dev/dri").glob("renderD*"))
         except OSError as error:
-            return (
-                error.errno == errno.EPERM
-            )  # EACCES is only a group that we lack, and the engine may not
+            # EACCES is only a group that we lack, and that the engine may have.
+            return error.errno == errno.EPERM
         return False
 
     @property
     def gpus(self) -> list[Gpu]:
-        """Those that this process may use, which are all that the runtime counts. A partitioned card is several."""
+        """The GPUs that this process may use, which are all that the runtime counts."""
         return [gpu for gpu in self._topology if gpu]
 
     @property
@@ -82,45 +117,75 @@ class Host:
         return self._topology.count(None)
 
     def visible(self, choice: str | None = None) -> list[Gpu]:
-        """Each mask counts within the one before it: the scheduler's, then HIP's, then the user's `choice`."""
-        gpus = self.gpus
-        hip = HIP_MASK if HIP_MASK in self.env or ROCR_MASK in self.env else "CUDA_VISIBLE_DEVICES"
-        for name, mask in (
-            (ROCR_MASK, self.env.get(ROCR_MASK)),
-            (hip, self.env.get(hip)),
-            ("--gpus", choice),
-        ):
-            if mask is not None and mask != "all":
-                gpus = _select(gpus, name, mask)
-        return gpus
+        """Return the GPUs that the masks leave.
+
+        Each mask counts within the one before it: the scheduler's, then HIP's, then the user's
+        `choice`. CUDA's variable stands in for HIP's when neither of AMD's is set.
+        """
+        hip_variable = _CUDA_MASK
+        if HIP_MASK in self.env or ROCR_MASK in self.env:
+            hip_variable = HIP_MASK
+        gpus = _apply_mask(self.gpus, ROCR_MASK, self.env.get(ROCR_MASK))
+        gpus = _apply_mask(gpus, hip_variable, self.env.get(hip_variable))
+        return _apply_mask(gpus, "--gpus", choice)
 
     def arch(self, choice: str | None = None) -> str | None:
-        """None without a GPU."""
-        archs = sorted({gpu.arch for gpu in self.visible(choice)}) if self.gpus else []
+        """Return the one arch of the visible GPUs, or None if there is no such GPU."""
+        if not self.gpus:
+            return None
+        archs = sorted({gpu.arch for gpu in self.visible(choice)})
         if len(archs) > 1:
-            raise InputError(
-                f"this machine has GPUs of several archs: {', '.join(archs)}",
-                "Pass --arch, or choose GPUs of one arch with --gpus.",
-            )
+            message = f"this machine has GPUs of several archs: {', '.join(archs)}"
+            raise InputError(message, "Pass --arch, or choose GPUs of one arch with --gpus.")
         return archs[0] if archs else None
 
+    def device_nodes(self) -> list[Path]:
+        """Return the nodes that a process opens to use the GPUs, leaving out any that is absent."""
+        nodes = [self.path(KFD), *(self.path(gpu.device) for gpu in self.gpus)]
+        return [node for node in nodes if node.exists()]
+
     def groups(self, devices: Sequence[str]) -> list[int]:
-        """As numbers: `render` is another number in the image, or is missing there."""
-        return sorted(
-            {
-                self.path(device).stat().st_gid
-                for device in devices
-                if self.path(device).is_char_device() or self.path(device).is_file()
-            }
-        )
+        """Return the groups that own these devices.
+
+        They are numbers, because `render` is another number in the image, or is missing there.
+        """
+        groups = set()
+        for device in devices:
+            node = self.path(device)
+            if node.is_char_device() or node.is_file():
+                groups.add(node.stat().st_gid)
+        return sorted(groups)
 
 
-def _select(gpus: list[Gpu], name: str, mask: str) -> list[Gpu]:
-    known = {str(index): gpu for index, gpu in enumerate(gpus)} | {gpu.uuid: gpu for gpu in gpus}
-    entries = [entry.strip() for entry in mask.split(",") if entry.strip() not in ("", "-1")]
-    if unknown := [entry for entry in entries if entry not in known]:
-        hint = f"Indexes start at 0, and count within {ROCR_MASK} when that is set."
-        raise InputError(
-            f"{name} names GPU {unknown[0]}, but there are {len(gpus)} to choose from", hint
-        )
-    return [known[entry] for entry in dict.fromkeys(entries)]
+def _parse_gpu(properties: str) -> Gpu | None:
+    """Read the properties of a node of the driver's topology. A CPU gives None."""
+    values = {key: int(value) for key, value in _NUMERIC_PROPERTY.findall(properties)}
+    version = values.get("gfx_target_version")
+    if not version:
+        return None
+    return Gpu(
+        arch=gfx_name(version),
+        device=f"/dev/dri/renderD{values.get('drm_render_minor', 0)}",
+        uuid=f"GPU-{values.get('unique_id', 0):016x}",
+    )
+
+
+def _apply_mask(gpus: list[Gpu], origin: str, mask: str | None) -> list[Gpu]:
+    """Return the GPUs that a mask names, by index or UUID. `origin` is its variable or flag."""
+    if mask is None or mask == ALL_GPUS:
+        return gpus
+    known = {}
+    for index, gpu in enumerate(gpus):
+        known[str(index)] = gpu
+        known[gpu.uuid] = gpu
+    selected = []
+    entries = [entry.strip() for entry in mask.split(",")]
+    for entry in dict.fromkeys(entries):
+        if entry in ("", "-1"):
+            continue
+        if entry not in known:
+            message = f"{origin} names GPU {entry}, but there are {len(gpus)} to choose from"
+            hint = f"Indexes start at 0, and count within {ROCR_MASK} when that is set."
+            raise InputError(message, hint)
+        selected.append(known[entry])
+    return selected

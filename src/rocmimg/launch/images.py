@@ -25,9 +25,14 @@ from rocmimg.registry.pulling import find_published, pull_published
 from rocmimg.system.formats import refuse_newer
 from rocmimg.system.resources import builtin_recipes
 
+#: A name with no registry, tag or digest.
+_BARE_NAME = re.compile(r"[a-z0-9._-]+")
+
 
 @dataclass(frozen=True)
 class Launch:
+    """What an image's labels say about starting it. Someone else's image gets the defaults."""
+
     name: str | None
     arch: str | None
     run: Run
@@ -35,64 +40,80 @@ class Launch:
 
     @classmethod
     def from_labels(cls, found: Mapping[str, str]) -> Launch:
+        """Read an image's labels, refusing those that are damaged or from a newer rocmimg."""
         try:
             refuse_newer(int(found.get(labels.FORMAT, 1)), labels.FORMAT_VERSION, "the image")
             tables = json.loads(found.get(labels.LAUNCH, "{}"))
-            smoke = Smoke.model_validate(tables["smoke"]) if "smoke" in tables else None
-            return cls(
-                found.get(labels.NAME),
-                found.get(labels.ARCH),
-                Run.model_validate(tables.get("run", {})),
-                smoke,
-            )
+            smoke = None
+            if "smoke" in tables:
+                smoke = Smoke.model_validate(tables["smoke"])
+            run = Run.model_validate(tables.get("run", {}))
         except (ValueError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"the image's {labels.LAUNCH} label is damaged", "Build the image again."
-            ) from error
+            message = f"the image's {labels.LAUNCH} label is damaged"
+            raise InputError(message, "Build the image again.") from error
+        return cls(found.get(labels.NAME), found.get(labels.ARCH), run, smoke)
 
-    def require_arch(self, arch: str | None, image: str) -> None:
+    def require_built_for(self, arch: str | None, image: str) -> None:
+        """Refuse an image that is known to be for another arch."""
         if arch and self.arch and arch != self.arch:
-            raise RefusedError(
-                f"{image} was built for {self.arch}, not {arch}",
-                f"Use the {arch} image of {self.name}.",
-            )
+            message = f"{image} was built for {self.arch}, not {arch}"
+            raise RefusedError(message, f"Use the {arch} image of {self.name}.")
 
     def gpu_count(self, smoke: bool, otherwise: int) -> int:
-        return self.smoke.gpus if smoke and self.smoke else otherwise
+        """Return how many GPUs the smoke command needs if it is to run, or else `otherwise`."""
+        if smoke and self.smoke:
+            return self.smoke.gpus
+        return otherwise
 
     def command(self, given: tuple[str, ...], smoke: bool) -> list[str]:
+        """Return the command to run: the user's own, or with `smoke` the recipe's."""
         if not smoke:
             return list(given)
         if given or not self.smoke:
-            raise InputError(
-                "--smoke needs a recipe with [smoke], and no other command",
-                "Give the command after --.",
-            )
+            message = "--smoke needs a recipe with [smoke], and no other command"
+            raise InputError(message, "Give the command after --.")
         return ["bash", "-euo", "pipefail", "-c", self.smoke.command]
 
 
+@dataclass(frozen=True)
+class FoundImage:
+    """The image that a TARGET stands for."""
+
+    name: str
+    #: None if it was not to be pulled, and only the registry may have it.
+    image: Image | None
+
+
+@dataclass(frozen=True)
+class ClusterImage:
+    """A published image, as a cluster is told of it."""
+
+    name_by_digest: str
+    labels: Mapping[str, str]
+
+
 def stack_name(target: str) -> str | None:
-    """The image name that a TARGET stands for, or None if it already is an image's."""
+    """Return the stack that a TARGET stands for, or None if it is an image's full name."""
     if target in builtin_recipes() or os.path.exists(target):
         return load_target(target).name
-    return target if re.fullmatch(r"[a-z0-9._-]+", target) else None
+    if _BARE_NAME.fullmatch(target):
+        return target
+    return None
 
 
 def wanted_arch(flag: str | None, host: Host) -> str | None:
-    return load_policy().arch(flag) if flag else host.arch()
+    """Return the arch that --arch names, or else that of the host's GPUs, if it has any."""
+    if flag:
+        return load_policy().arch(flag)
+    return host.arch()
 
 
-def require_arch(arch: str | None) -> str:
+def require_known_arch(arch: str | None) -> str:
+    """Return the arch, or ask for --arch if nothing has given one."""
     if arch is None:
-        raise InputError(
-            "there is no AMD GPU here to take the arch from", "Pass --arch, such as --arch gfx942."
-        )
+        hint = "Pass --arch, such as --arch gfx942."
+        raise InputError("there is no AMD GPU here to take the arch from", hint)
     return arch
-
-
-def _only_arch_built(engine: Engine, name: str) -> str | None:
-    built = [arch for arch in load_policy().gfx.arch if engine.inspect(local_name(name, arch))]
-    return built[0] if len(built) == 1 else None
 
 
 def find_image(
@@ -102,51 +123,75 @@ def find_image(
     registry_flag: str | None,
     progress: Progress,
     pull: bool = True,
-) -> tuple[str, Image | None]:
-    """A local build, else a published image. Without `pull`, the image is None when only the registry may have it."""
-    candidates, name = [target], stack_name(target)
-    if name:
-        if name not in builtin_recipes() and (image := engine.inspect(name)) and not arch:
-            return name, image
-        registry, arch = (
-            find_registry(registry_flag),
-            require_arch(arch or _only_arch_built(engine, name)),
-        )
-        published = [str(moving_name(registry, name, arch))] if registry else []
-        candidates = [local_name(name, arch), *[name] * (name not in builtin_recipes()), *published]
+) -> FoundImage:
+    """Find a target's local build, or else its published image, which is pulled if `pull`."""
+    stack = stack_name(target)
+    candidates = [target]
+    if stack:
+        # Unless it is a built-in stack's, a bare name may also be that of an image.
+        if stack not in builtin_recipes():
+            image = engine.inspect(stack)
+            if image and not arch:
+                return FoundImage(stack, image)
+        registry = find_registry(registry_flag)
+        arch = require_known_arch(arch or _only_arch_built(engine, stack))
+        candidates = _names_of_stack(stack, arch, registry)
     for candidate in candidates:
         if image := engine.inspect(candidate):
-            return candidate, image
-    remote = Reference.parse(candidates[-1])
-    if remote.is_local or candidates[-1] == name:
-        hint = f"Build it with `rocmimg build {target} --arch {arch}`, or name a --registry that has it."
-        raise InputError(
-            f"there is no image of {target}.{nearest(target, set(builtin_recipes()) - {target})}",
-            hint if name else "Build or load it first.",
-        )
+            return FoundImage(candidate, image)
+
+    name = candidates[-1]
+    reference = Reference.parse(name)
+    if reference.is_local or name == stack:
+        raise _no_such_image(target, stack, arch)
     if not pull:
-        return candidates[-1], None
-    return candidates[-1], engine.require(str(pull_published(engine, remote, progress)))
+        return FoundImage(name, None)
+    pulled = pull_published(engine, reference, progress)
+    return FoundImage(name, engine.require(str(pulled)))
 
 
-def published(name: str, progress: Progress) -> RemoteImage:
+def _only_arch_built(engine: Engine, stack: str) -> str | None:
+    built = [arch for arch in load_policy().gfx.arch if engine.inspect(local_name(stack, arch))]
+    if len(built) == 1:
+        return built[0]
+    return None
+
+
+def _names_of_stack(stack: str, arch: str, registry: str | None) -> list[str]:
+    """Return the names that a stack's image may have, with the published one last."""
+    names = [local_name(stack, arch)]
+    if stack not in builtin_recipes():
+        names.append(stack)
+    if registry:
+        names.append(str(moving_name(registry, stack, arch)))
+    return names
+
+
+def _no_such_image(target: str, stack: str | None, arch: str | None) -> InputError:
+    suggestion = nearest(target, set(builtin_recipes()) - {target})
+    message = f"there is no image of {target}.{suggestion}"
+    if not stack:
+        return InputError(message, "Build or load it first.")
+    command = f"rocmimg build {target} --arch {arch}"
+    return InputError(message, f"Build it with `{command}`, or name a --registry that has it.")
+
+
+def require_published(name: str, progress: Progress) -> RemoteImage:
+    """Look an image up in its registry, refusing one that other machines could not pull."""
     reference = Reference.parse(name)
     if reference.is_local:
-        raise InputError(
-            f"a cluster cannot pull {name}", "Publish it with `rocmimg push`, and give that name."
-        )
+        hint = "Publish it with `rocmimg push`, and give that name."
+        raise InputError(f"a cluster cannot pull {name}", hint)
     return find_published(reference, progress)
 
 
 def find_for_cluster(
     target: str, arch: str | None, registry_flag: str | None, progress: Progress
-) -> tuple[str, Mapping[str, str]]:
-    """A published image's name by digest, and its labels. No engine is needed."""
-    stack = stack_name(target)
-    name = (
-        str(moving_name(require_registry(registry_flag), stack, require_arch(arch)))
-        if stack
-        else target
-    )
-    image = published(name, progress)
-    return str(Reference.parse(name).at(image.digest)), image.labels
+) -> ClusterImage:
+    """Find a target's published image. No engine is needed."""
+    name = target
+    if stack := stack_name(target):
+        registry = require_registry(registry_flag)
+        name = str(moving_name(registry, stack, require_known_arch(arch)))
+    image = require_published(name, progress)
+    return ClusterImage(str(Reference.parse(name).at(image.digest)), image.labels)

@@ -4,32 +4,54 @@ from __future__ import annotations
 
 import re
 import resource
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rocmimg.engine import PLATFORM_FLAG, EngineFacts
 from rocmimg.errors import InputError
 from rocmimg.launch.devices import device_flags
-from rocmimg.launch.host import Host
+from rocmimg.launch.host import NO_GPUS, Host
 from rocmimg.probe.cpus import cpu_quota
 from rocmimg.recipe.model import Run
 
-# Reward workers and Ray run out of the usual 1,024 descriptors.
+#: Reward workers and Ray run out of the usual 1,024 descriptors.
 DEFAULT_LIMITS = {"nofile": 65536}
+#: Variables that are passed on from the host even if the recipe does not ask.
 ALWAYS_FORWARDED = ("HF_TOKEN",)
+#: A variable with such a name never has its value on the command line.
 SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|CREDENTIAL|(^|_)KEY($|_)", re.IGNORECASE)
+#: The bit of the capability that lets a process raise its hard limits.
 CAP_SYS_RESOURCE = 24
+
+_UNLIMITED = -1
+_KIB_IN_UNIT = {"k": 1, "m": 1024, "g": 1024 * 1024}
+_TOTAL_KIB = re.compile(r"MemTotal:\s+(\d+) kB")
+_CAPABILITY_BOUNDS = re.compile(r"CapBnd:\s+(\w+)")
+_NUMBER = re.compile(r"(\d+)")
 
 
 @dataclass(frozen=True)
 class RunOptions:
+    """What the user's flags and terminal add to the recipe's [run] table."""
+
     #: "none", "all" or indexes. None is all that the masks leave.
     gpus: str | None = None
+    #: Each is NAME=VALUE to set a variable, or NAME to forward it.
     env: Sequence[str] = ()
     volumes: Sequence[str] = ()
     network: str | None = None
     privileged: bool = False
     terminal: bool = False
+
+
+class RunCommand(NamedTuple):
+    """How to call the engine so that it starts a container."""
+
+    #: What follows the engine's name.
+    arguments: list[str]
+    #: Variables to put in the engine's environment, which the arguments give only by name.
+    secrets: dict[str, str]
 
 
 def run_arguments(
@@ -39,80 +61,116 @@ def run_arguments(
     run: Run,
     options: RunOptions,
     host: Host,
-) -> tuple[list[str], dict[str, str]]:
-    """The arguments after the engine's name, and the secrets to put in its environment."""
-    flags = ["run", "--rm", "--interactive", *["--tty"] * options.terminal, PLATFORM_FLAG]
-    flags += [] if options.gpus == "none" else device_flags(host, engine, options.gpus)
-    # A size means nothing beside --ipc=host.
-    flags += (
-        [f"--shm-size={_shared_memory(run.shm_size, host)}"] if run.shm_size else ["--ipc=host"]
-    )
-    for name, wanted in (DEFAULT_LIMITS | run.ulimits).items():
-        value = _allowed_limit(name, wanted, engine, host)
-        flags.append(f"--ulimit={name}={value}:{value}")
-    flags += [f"--network={network}"] if (network := options.network or run.network) else []
-    flags += ["--cap-add=SYS_PTRACE", "--security-opt=seccomp=unconfined"] * run.ptrace
-    flags += ["--privileged"] * options.privileged
+) -> RunCommand:
+    """Work out the engine's arguments that run `command` in `image` on this host."""
+    flags = ["run", "--rm", "--interactive"]
+    if options.terminal:
+        flags.append("--tty")
+    flags.append(PLATFORM_FLAG)
+    if options.gpus != NO_GPUS:
+        flags += device_flags(host, engine, options.gpus)
+    flags += _limit_flags(engine, run, host)
+    if network := options.network or run.network:
+        flags.append(f"--network={network}")
+    if run.ptrace:
+        flags += ["--cap-add=SYS_PTRACE", "--security-opt=seccomp=unconfined"]
     if options.privileged:
         _require_every_gpu(host, options.gpus)
+        flags.append("--privileged")
 
     values: dict[str, str] = {}
-    if quota := cpu_quota(
-        host.root
-    ):  # a daemon's containers are outside the caller's control group
+    # A daemon's containers are outside the caller's control group, so its quota is passed on.
+    if quota := cpu_quota(host.root):
         if engine.limits_cpus:
             flags.append(f"--cpus={quota}")
         values = {"MAX_JOBS": str(quota), "PYTEST_XDIST_AUTO_NUM_WORKERS": str(quota)}
-    given = [entry.partition("=") for entry in options.env]
-    values |= run.env | {name: value for name, equals, value in given if equals}
-    hidden = {name: value for name, value in values.items() if SECRET_NAME.search(name)}
-    by_name = [
-        *hidden,
-        *(name for name, equals, _ in given if not equals),
-        *forwarded(run, host.env),
-    ]
-    flags += [f"--env={name}={value}" for name, value in values.items() if name not in by_name]
-    flags += [f"--env={name}" for name in dict.fromkeys(by_name)]
-    return [*flags, *(f"--volume={volume}" for volume in options.volumes), image, *command], hidden
+    variables = _pass_variables(values, run, options, host)
+    flags += variables.arguments
+    flags += [f"--volume={volume}" for volume in options.volumes]
+    return RunCommand([*flags, image, *command], variables.secrets)
+
+
+def forwarded_names(run: Run) -> list[str]:
+    """Return the names of the variables that a container takes from where it is started."""
+    return list(dict.fromkeys([*ALWAYS_FORWARDED, *run.forward]))
+
+
+def _pass_variables(
+    defaults: dict[str, str], run: Run, options: RunOptions, host: Host
+) -> RunCommand:
+    """Return the part of the command that sets variables: the --env flags, and the secrets."""
+    values = defaults | run.env
+    given_by_name = []
+    for entry in options.env:
+        name, equals, value = entry.partition("=")
+        if equals:
+            values[name] = value
+        else:
+            given_by_name.append(name)
+    secrets = {name: value for name, value in values.items() if SECRET_NAME.search(name)}
+    set_on_host = [name for name in forwarded_names(run) if name in host.env]
+    by_name = dict.fromkeys([*secrets, *given_by_name, *set_on_host])
+    flags = [f"--env={name}={value}" for name, value in values.items() if name not in by_name]
+    flags += [f"--env={name}" for name in by_name]
+    return RunCommand(flags, secrets)
 
 
 def _require_every_gpu(host: Host, choice: str | None) -> None:
-    """A privileged container gets every device of the machine."""
+    """Refuse --privileged if any GPU is to stay hidden, since it gives every device."""
     if host.withheld:
-        raise InputError(
-            "--privileged would show the container GPUs of other jobs", "Leave it out."
-        )
-    if host.gpus and (choice == "none" or len(host.visible(choice)) < len(host.gpus)):
-        hint = "Leave it out, or unset the mask."
-        raise InputError("--privileged would show the container GPUs that are masked", hint)
+        message = "--privileged would show the container GPUs of other jobs"
+        raise InputError(message, "Leave it out.")
+    if not host.gpus:
+        return
+    if choice == NO_GPUS or len(host.visible(choice)) < len(host.gpus):
+        message = "--privileged would show the container GPUs that are masked"
+        raise InputError(message, "Leave it out, or unset the mask.")
 
 
-def forwarded(run: Run, env: Mapping[str, str] | None = None) -> list[str]:
-    return [
-        name
-        for name in dict.fromkeys([*ALWAYS_FORWARDED, *run.forward])
-        if env is None or name in env
-    ]
+def _limit_flags(engine: EngineFacts, run: Run, host: Host) -> list[str]:
+    """Return the flags for shared memory and for ulimits."""
+    flags = []
+    if run.shm_size:  # a size means nothing beside --ipc=host
+        flags.append(f"--shm-size={_allowed_shared_memory(run.shm_size, host)}")
+    else:
+        flags.append("--ipc=host")
+    for name, wanted in (DEFAULT_LIMITS | run.ulimits).items():
+        value = _allowed_limit(name, wanted, engine, host)
+        flags.append(f"--ulimit={name}={value}:{value}")
+    return flags
 
 
-def _field(host: Host, path: str, pattern: str) -> str | None:
-    match = re.search(pattern, host.path(path).read_text()) if host.path(path).is_file() else None
-    return match[1] if match else None
-
-
-def _shared_memory(size: str, host: Host) -> str:
-    total = _field(host, "/proc/meminfo", r"MemTotal:\s+(\d+) kB")
-    wanted = int(size[:-1]) * 1024 ** "kmg".index(size[-1].lower())
-    return size if total is None or wanted <= int(total) else f"{total}k"
+def _allowed_shared_memory(size: str, host: Host) -> str:
+    """Lower a size, such as 32g, to the memory that the host has."""
+    total_kib = _read_field(host, "/proc/meminfo", _TOTAL_KIB)
+    wanted_kib = int(size[:-1]) * _KIB_IN_UNIT[size[-1].lower()]
+    if total_kib is None or wanted_kib <= int(total_kib):
+        return size
+    return f"{total_kib}k"
 
 
 def _allowed_limit(name: str, wanted: int, engine: EngineFacts, host: Host) -> int:
-    """A limit above what the engine may set makes the container fail to start."""
-    ceilings = []
-    if name == "nofile" and (most := _field(host, "/proc/sys/fs/nr_open", r"(\d+)")):
-        ceilings.append(int(most))
-    capabilities = int(_field(host, "/proc/self/status", r"CapBnd:\s+(\w+)") or "0", 16)
-    may_raise = not engine.rootless and capabilities >> CAP_SYS_RESOURCE & 1
-    if not may_raise and (key := getattr(resource, f"RLIMIT_{name.upper()}", None)) is not None:
-        ceilings.append(resource.getrlimit(key)[1])
-    return min((value for value in (wanted, *ceilings) if value >= 0), default=-1)
+    """Lower a ulimit to what the engine may set. With a higher one the container fails to start."""
+    limits = [wanted]
+    if name == "nofile" and (kernel_limit := _read_field(host, "/proc/sys/fs/nr_open", _NUMBER)):
+        limits.append(int(kernel_limit))
+    resource_id = getattr(resource, f"RLIMIT_{name.upper()}", None)
+    if not _may_raise_limits(engine, host) and resource_id is not None:
+        _, hard_limit = resource.getrlimit(resource_id)
+        limits.append(hard_limit)
+    finite_limits = [limit for limit in limits if limit >= 0]
+    return min(finite_limits, default=_UNLIMITED)
+
+
+def _may_raise_limits(engine: EngineFacts, host: Host) -> bool:
+    bounds = _read_field(host, "/proc/self/status", _CAPABILITY_BOUNDS) or "0"
+    has_capability = bool(int(bounds, 16) & (1 << CAP_SYS_RESOURCE))
+    return has_capability and not engine.rootless
+
+
+def _read_field(host: Host, path: str, pattern: re.Pattern[str]) -> str | None:
+    """Return the pattern's group in one of the host's files, or None if either is missing."""
+    file = host.path(path)
+    if file.is_file() and (match := pattern.search(file.read_text())):
+        return match[1]
+    return None

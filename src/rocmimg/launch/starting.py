@@ -1,17 +1,20 @@
-"""From the name of a stack or an image to what starts it: an engine's command, a Kubernetes Job or a cluster's file."""
+"""From the name of a stack or an image to what starts it.
+
+That is an engine's command, a Kubernetes Job or a cluster's file.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from rocmimg.engine import Engine
 from rocmimg.launch import export, images
 from rocmimg.launch.devices import launch_warnings, require_gpus
-from rocmimg.launch.host import Host
+from rocmimg.launch.export import ExportFormat
+from rocmimg.launch.host import NO_GPUS, Host
 from rocmimg.launch.images import Launch
-from rocmimg.launch.run import RunOptions, run_arguments
+from rocmimg.launch.run import RunCommand, RunOptions, run_arguments
 from rocmimg.progress import Progress
 
 
@@ -30,68 +33,87 @@ class Wanted:
 
 def prepare_run(
     engine: Engine, wanted: Wanted, options: RunOptions, progress: Progress, *, starts_here: bool
-) -> tuple[list[str], dict[str, str]]:
-    """The engine's arguments that start the image, and the secrets to put in its environment.
+) -> RunCommand:
+    """Find the image, and return the engine's command that starts it.
 
-    Unless it `starts_here`, the command is for another machine: nothing is pulled, and no GPU is needed.
+    Unless it `starts_here`, the command is for another machine: nothing is pulled, and no GPU is
+    needed.
     """
     host = Host()
-    hosts_arch = None if options.gpus == "none" else host.arch(options.gpus)
-    arch = images.wanted_arch(wanted.arch, host) if wanted.arch else hosts_arch
-    name, image = images.find_image(
-        engine, wanted.target, arch, wanted.registry, progress, pull=starts_here
-    )
-    launch = Launch.from_labels(image.labels if image else images.published(name, progress).labels)
-    launch.require_arch(arch, name)
-    launch.require_arch(hosts_arch, name)
+    host_arch = None
+    if options.gpus != NO_GPUS:
+        host_arch = host.arch(options.gpus)
+    arch = host_arch
+    if wanted.arch:
+        arch = images.wanted_arch(wanted.arch, host)
+
+    found = images.find_image(engine, wanted.target, arch, wanted.registry, progress, starts_here)
+    image = found.image or images.require_published(found.name, progress)
+    launch = Launch.from_labels(image.labels)
+    launch.require_built_for(arch, found.name)
+    launch.require_built_for(host_arch, found.name)
     command = launch.command(wanted.command, wanted.smoke)
+
     if starts_here:
-        at_least = 0 if options.gpus in (None, "none") else 1
+        at_least = 0 if options.gpus in (None, NO_GPUS) else 1
         require_gpus(host, options.gpus, launch.gpu_count(wanted.smoke, at_least))
         if options.gpus is None and not host.gpus:
             progress.warn("there is no AMD GPU here, so the container gets none")
-            options = replace(options, gpus="none")
+            options = replace(options, gpus=NO_GPUS)
+
     facts = engine.read_facts()
-    arguments, secrets = run_arguments(facts, name, command, launch.run, options, host)
-    for warning in launch_warnings(host, facts, arguments[: arguments.index(name)]):
+    start = run_arguments(facts, found.name, command, launch.run, options, host)
+    engine_flags = start.arguments[: start.arguments.index(found.name)]
+    for warning in launch_warnings(host, facts, engine_flags):
         progress.warn(warning)
-    return arguments, secrets
+    return start
 
 
-def export_job(wanted: Wanted, gpus: int | None, progress: Progress) -> dict[str, Any]:
-    """A Kubernetes Job for the published image. With `gpus` of None it asks for one, or for the smoke command's."""
+def export_job(wanted: Wanted, gpus: int | None, progress: Progress) -> dict[str, object]:
+    """Return a Kubernetes Job for the published image."""
     arch = _arch_to_export(wanted)
-    name, labels = images.find_for_cluster(wanted.target, arch, wanted.registry, progress)
-    launch = Launch.from_labels(labels)
-    launch.require_arch(arch, name)
+    image = images.find_for_cluster(wanted.target, arch, wanted.registry, progress)
+    launch = Launch.from_labels(image.labels)
+    launch.require_built_for(arch, image.name_by_digest)
     command = launch.command(wanted.command, wanted.smoke)
-    return export.kubernetes_job(name, launch, command, _gpu_count(launch, wanted, gpus))
+    gpus = _gpus_to_ask_for(launch, wanted, gpus)
+    return export.kubernetes_job(image.name_by_digest, launch, command, gpus)
 
 
 def export_file(
-    engine: Engine, wanted: Wanted, kind: str, output: Path, gpus: int | None, progress: Progress
+    engine: Engine,
+    wanted: Wanted,
+    kind: ExportFormat,
+    output: Path,
+    gpus: int | None,
+    progress: Progress,
 ) -> list[str]:
-    """Write the image as a "sif" or a "squashfs", and return the command that runs that file."""
+    """Write the image as a SIF or a squashfs, and return the command that runs that file."""
     arch = _arch_to_export(wanted)
-    name, image = images.find_image(engine, wanted.target, arch, wanted.registry, progress)
-    assert image  # it is None only when pulling is not allowed
-    launch = Launch.from_labels(image.labels)
-    launch.require_arch(arch, name)
+    found = images.find_image(engine, wanted.target, arch, wanted.registry, progress)
+    assert found.image  # it is None only when pulling is not allowed
+    launch = Launch.from_labels(found.image.labels)
+    launch.require_built_for(arch, found.name)
     command = launch.command(wanted.command, wanted.smoke)
-    progress.step(f"Converting {name}")
-    if kind == "sif":
-        return export.write_sif(engine, image, launch, output, command)
-    return export.write_squashfs(
-        engine, image, launch, output, command, _gpu_count(launch, wanted, gpus)
-    )
+    progress.step(f"Converting {found.name}")
+    if kind is ExportFormat.SIF:
+        return export.write_sif(engine, found.image, launch, output, command)
+    gpus = _gpus_to_ask_for(launch, wanted, gpus)
+    return export.write_squashfs(engine, found.image, launch, output, command, gpus)
 
 
 def _arch_to_export(wanted: Wanted) -> str | None:
-    """An image that is named outright may be for another arch than this machine's."""
+    """Return the arch that the image must have, if any.
+
+    An image that is named outright may be for another arch than this machine's.
+    """
     if wanted.arch or images.stack_name(wanted.target):
         return images.wanted_arch(wanted.arch, Host())
     return None
 
 
-def _gpu_count(launch: Launch, wanted: Wanted, given: int | None) -> int:
-    return launch.gpu_count(wanted.smoke, 1) if given is None else given
+def _gpus_to_ask_for(launch: Launch, wanted: Wanted, given: int | None) -> int:
+    """Return the number that --gpus gave, or else the smoke command's, or else one."""
+    if given is not None:
+        return given
+    return launch.gpu_count(wanted.smoke, otherwise=1)
