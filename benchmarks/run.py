@@ -1,4 +1,7 @@
-"""`make bench`: rocmimg beside two hand-written Dockerfiles, in one run. docs/performance.md has the method."""
+"""`make bench`: rocmimg beside two hand-written Dockerfiles, in one run.
+
+docs/performance.md has the method.
+"""
 
 import argparse
 import compileall
@@ -22,7 +25,8 @@ from tests.support.containers import CA_BUNDLE, derive, docker, execute, inspect
 from tests.support.system import HOME, say
 
 ROCMIMG = Path(sys.executable).with_name("rocmimg")
-# For every builder alike: by default one lost DNS packet costs five seconds, which is more than most differences here.
+# For every builder alike: by default one lost DNS packet costs five seconds, which is more than
+# most differences here.
 RESOLVER_OPTIONS = "timeout:1"
 EMPTY_DOWNLOAD_CACHES = [
     f"RUN --mount=type=cache,id={name},target=/cache find /cache -mindepth 1 -delete"
@@ -43,7 +47,8 @@ def median_seconds(*command, **options):
 
 def step_seconds(log):
     """BuildKit's own time for each stage."""
-    text, seconds = Path(log).read_text(), defaultdict(float)
+    text = Path(log).read_text()
+    seconds = defaultdict(float)
     first_build = text[: text.index("exporting to image")]
     stages = dict(re.findall(r"(?m)^(#\d+) \[([\w.-]+) +\d+/\d+\]", first_build))
     for number, value in dict(re.findall(r"(?m)^(#\d+) DONE ([\d.]+)s", first_build)).items():
@@ -60,7 +65,8 @@ def seconds_in_checks(steps):
 def new_bytes(before, image):
     """The uncompressed size of the history entries from the first one that differs."""
     after = docker("history", "--human=false", "--no-trunc", "--format={{.Size}}", image).split()
-    old, new = before["RootFS"]["Layers"], inspect(image)["RootFS"]["Layers"]
+    old = before["RootFS"]["Layers"]
+    new = inspect(image)["RootFS"]["Layers"]
     changed = len(new) - len(
         list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False)))
     )
@@ -207,7 +213,9 @@ def inventories(folder, rounds):
         results = [scaling.measure(environment) for _ in range(rounds)]
         return [statistics.median(column) for column in zip(*results, strict=True)]
 
-    small, large, huge = median(15_000), median(150_000), median(10, 5_000_000_000)
+    small = median(15_000)
+    large = median(150_000)
+    huge = median(10, 5_000_000_000)
     row(
         "inventory of 150,000 files",
         large[0],
@@ -235,7 +243,8 @@ def main():
             elif part == "inventory":
                 inventories(folder, options.rounds)
             else:
-                stack, samples = stacks.prepare(part, folder / part), defaultdict(list)
+                stack = stacks.prepare(part, folder / part)
+                samples = defaultdict(list)
                 for _ in range(options.rounds):
                     one_round(stack, folder / part, samples)
                 report(part, {key: statistics.median(values) for key, values in samples.items()})

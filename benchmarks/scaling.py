@@ -15,7 +15,8 @@ from tests.support.packages import metadata, write_files
 MEASURE = """
 import resource, sys
 from benchmarks.scaling import inventory_seconds
-print(inventory_seconds(*sys.argv[1:]), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+seconds = inventory_seconds(*sys.argv[1:])
+print(seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 """
 
 

@@ -1,4 +1,4 @@
-"""The projects that are measured, and the two hand-written Dockerfiles that rocmimg is measured against."""
+"""The projects that are measured, and the two hand-written Dockerfiles that rocmimg runs beside."""
 
 import datetime
 import shlex
@@ -64,19 +64,23 @@ def prepare(name, folder):
     }
     start = "ARG BASE\nFROM ${BASE}\nWORKDIR /workspace\n"
 
-    pip = f"pip install --no-cache-dir --break-system-packages --uploaded-prior-to={cutoff} -c /pins.txt"
+    pip = "pip install --no-cache-dir --break-system-packages"
+    pip += f" --uploaded-prior-to={cutoff} -c /pins.txt"
     today = start + "COPY pins.txt /\nCOPY project .\n"
     with_extras = editables.replace("-e ./.", f"-e .[{extras}]", 1)
-    today += f"RUN {ONLINE} {TRUST} {pip} {with_extras} {shlex.join(line for line in plan.recipe.add if line != GYM)}\n"
+    added = shlex.join(line for line in plan.recipe.add if line != GYM)
+    today += f"RUN {ONLINE} {TRUST} {pip} {with_extras} {added}\n"
     today += (
         f"RUN {ONLINE} {TRUST} {FLASH_ENV} {pip} --no-build-isolation flash-attn==2.8.3\n" * flash
     )
     pins = "".join(f"{dist}=={plan.versions[dist]}\n" for dist in in_base)
     write_files(folder / "A", common | {"Dockerfile": today, "pins.txt": pins})
 
-    mounts = f"{ONLINE} --mount=type=cache,id=rocmimg-bench,target=/cache --mount=type=bind,source=tools,target=/tools"
-    uv = f"/tools/uv pip install --no-config --cache-dir /cache --link-mode copy --python {plan.inventory.python}"
-    uv += f" --break-system-packages --exclude-newer {cutoff} --compile-bytecode --excludes /tools/excluded.txt"
+    mounts = f"{ONLINE} --mount=type=cache,id=rocmimg-bench,target=/cache"
+    mounts += " --mount=type=bind,source=tools,target=/tools"
+    uv = "/tools/uv pip install --no-config --cache-dir /cache --link-mode copy"
+    uv += f" --python {plan.inventory.python} --break-system-packages --exclude-newer {cutoff}"
+    uv += " --compile-bytecode --excludes /tools/excluded.txt"
     best = start + f"RUN {mounts} {TRUST} {uv} -r /tools/wanted.txt\n"
     best += (
         f"RUN {mounts} {TRUST} {FLASH_ENV} {uv} --no-build-isolation flash-attn==2.8.3\n" * flash

@@ -1,19 +1,25 @@
-"""Flags that several commands share."""
+"""Flags that several commands share. Each is a decorator that adds one flag or a group of them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from rocmimg.probe.checks.catalogue import IDS
 
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _complete_target(context: click.Context, parameter: click.Parameter, start: str) -> list[Any]:
+def _complete_target(
+    context: click.Context, parameter: click.Parameter, start: str
+) -> list[CompletionItem]:
+    """Offer the shell the built-in stacks that begin so, or else let it complete a path."""
     from click.shell_completion import CompletionItem
 
     from rocmimg.system.resources import builtin_recipes
@@ -23,6 +29,8 @@ def _complete_target(context: click.Context, parameter: click.Parameter, start: 
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    """Join flags into one decorator. The help lists them in the order given."""
+
     def apply(function: Function) -> Function:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -31,7 +39,9 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function
     return apply
 
 
+#: The type of a flag that names a file.
 FILE = click.Path(dir_okay=False, path_type=Path)
+
 target = click.argument("target", shell_complete=_complete_target)
 targets = click.argument("targets", nargs=-1, metavar="TARGET...", shell_complete=_complete_target)
 arch = click.option(
@@ -85,6 +95,8 @@ skip_checks = click.option(
 verbose = click.option(
     "-v", "--verbose", is_flag=True, help="Show the engine's output, and every row of a table."
 )
+
+#: For the commands that give a check report.
 report_files = together(
     click.option("--junit", type=FILE, help="Also write the report as JUnit XML."),
     click.option(
@@ -93,6 +105,8 @@ report_files = together(
         help="Also append the report as Markdown, as to $GITHUB_STEP_SUMMARY.",
     ),
 )
+
+#: For the commands that make a plan. Each of these is a field of `Options`.
 planning = together(
     base,
     click.option(
@@ -120,6 +134,8 @@ planning = together(
         "--no-exclude-newer", is_flag=True, help="Ignore the recipe's exclude-newer date."
     ),
 )
+
+#: For `check` and `verify`.
 checking = together(
     click.option(
         "--arch",
@@ -138,6 +154,8 @@ checking = together(
     report_files,
     as_json,
 )
+
+#: For `run` and `export`.
 starting = together(
     target,
     click.argument("command", nargs=-1, metavar="[-- COMMAND...]"),

@@ -33,7 +33,9 @@ from rocmimg.cli.commands.schema import schema
 from rocmimg.cli.commands.tags import tags
 from rocmimg.cli.commands.verify import verify
 
+#: The exit code after Ctrl-C, as shells have it.
 INTERRUPTED = 130
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -70,17 +72,18 @@ for command in (
 
 
 def main(arguments: list[str] | None = None) -> int:
-    gc.set_threshold(100_000)  # start-up makes many objects and almost no garbage
+    """Run a command line, by default this process's own, and return its exit code."""
+    # Start-up makes many objects and almost no garbage.
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # spares the interpreter's last collection
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
-    # Accepted after the command too, where people type it.
-    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
-    if "--debug" in own:
-        import logging
-
+    if arguments is None:
+        arguments = sys.argv[1:]
+    arguments = list(arguments)
+    own_arguments = _before_double_dash(arguments)
+    # --debug is accepted after the command too, where people type it.
+    if "--debug" in own_arguments:
         arguments.remove("--debug")
-        logging.basicConfig(format="%(message)s")
-        logging.getLogger("rocmimg").setLevel(logging.DEBUG)
+        _enable_debug_log()
     # CI cancels a job with SIGTERM, which needs the same clean-up as Ctrl-C.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -94,12 +97,30 @@ def main(arguments: list[str] | None = None) -> int:
         click.echo("Interrupted.", err=True)
         return INTERRUPTED
     except Exception as error:
-        from rocmimg.system.crashes import as_reportable
+        return _report_failure(error, as_json="--json" in own_arguments)
 
-        reportable = as_reportable(error)
-        terminal.show_error(reportable)
-        if (
-            "--json" in own and not terminal.json_documents
-        ):  # a second document would make the output invalid
-            terminal.show_json({"error": reportable.to_json()})
-        return reportable.exit_code
+
+def _before_double_dash(arguments: list[str]) -> list[str]:
+    """Return the arguments that are ours. Those after -- may be a container's command."""
+    if "--" in arguments:
+        return arguments[: arguments.index("--")]
+    return arguments
+
+
+def _enable_debug_log() -> None:
+    import logging
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("rocmimg").setLevel(logging.DEBUG)
+
+
+def _report_failure(error: Exception, as_json: bool) -> int:
+    """Print an error, and return its exit code."""
+    from rocmimg.system.crashes import as_reportable
+
+    reportable = as_reportable(error)
+    terminal.show_error(reportable)
+    # A second document would make the output invalid.
+    if as_json and not terminal.json_documents:
+        terminal.show_json({"error": reportable.to_json()})
+    return reportable.exit_code

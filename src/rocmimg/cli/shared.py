@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def open_job(target: str, arch: str, options: dict[str, Any]) -> Iterator[Job]:
-    """The job that the flags describe, with its progress on the terminal."""
+    """Make the job that the flags describe, with its progress on the terminal."""
     from rocmimg.build.job import Job
     from rocmimg.build.options import Options
     from rocmimg.recipe.load import load_target
@@ -25,7 +25,7 @@ def open_job(target: str, arch: str, options: dict[str, Any]) -> Iterator[Job]:
         yield Job(load_target(target), arch, Options(**options), progress)
 
 
-def conclude(
+def deliver_report(
     title: str, report: Report, as_json: bool, junit: Path | None, summary: Path | None
 ) -> int:
     """Print a check report, write it where the flags ask, and return the exit code."""
@@ -37,4 +37,4 @@ def conclude(
     else:
         show_report(report)
     write_report_files({title: report}, junit, summary)
-    return int(bool(report.failed))
+    return 1 if report.failed else 0

@@ -12,9 +12,11 @@ from rocmimg.project.findings import Action, Finding
 if TYPE_CHECKING:
     from rocmimg.publish.batch import Outcome
 
-_PLAN_COLOURS: dict[str, str] = dict.fromkeys(
-    (Action.OVERRULED, Action.CHANGED, Action.HELD_BACK), "yellow"
-)
+_PLAN_COLOURS: dict[str, str] = {
+    Action.OVERRULED: "yellow",
+    Action.CHANGED: "yellow",
+    Action.HELD_BACK: "yellow",
+}
 
 
 def show_findings(findings: list[Finding], verbose: bool) -> None:
@@ -45,33 +47,38 @@ def _shared_row(action: Action, findings: list[Finding]) -> tuple[Action, str, s
 
 
 def show_report(report: Report) -> None:
-    show_table(
-        ("check", "status", "detail"),
-        [(check.id, check.status, check.detail) for check in report.checks],
-        STATUS_COLOURS,
-    )
+    """Print a row for each check, and then the base's notice."""
+    rows = [(check.id, check.status, check.detail) for check in report.checks]
+    show_table(("check", "status", "detail"), rows, STATUS_COLOURS)
     if report.notice:
         say(report.notice)
 
 
 def show_outcomes(outcomes: Sequence[Outcome]) -> None:
+    """Print how a batch went: the whole report for a single image, or else a row for each."""
     if len(outcomes) == 1:
-        (outcome,) = outcomes
-        if outcome.report:
-            show_report(outcome.report)
-        if not outcome.error:
-            say(f"{outcome.status.capitalize()}: {' '.join(outcome.tags)}")
+        _show_single_outcome(outcomes[0])
         return
-    rows = [
-        (
-            o.name,
-            o.arch,
-            o.status,
-            f"{o.seconds:.0f} s",
-            str(o.error).splitlines()[0] if o.error else " ".join(o.tags),
-        )
-        for o in outcomes
-    ]
+    rows = []
+    notices = []
+    for outcome in outcomes:
+        duration = f"{outcome.seconds:.0f} s"
+        rows.append((outcome.name, outcome.arch, outcome.status, duration, _detail(outcome)))
+        if outcome.report and outcome.report.notice:
+            notices.append(outcome.report.notice)
     show_table(("image", "arch", "result", "time", "detail"), rows, STATUS_COLOURS)
-    for notice in dict.fromkeys(o.report.notice for o in outcomes if o.report and o.report.notice):
+    for notice in dict.fromkeys(notices):
         say(notice)
+
+
+def _show_single_outcome(outcome: Outcome) -> None:
+    if outcome.report:
+        show_report(outcome.report)
+    if not outcome.error:
+        say(f"{outcome.status.capitalize()}: {' '.join(outcome.tags)}")
+
+
+def _detail(outcome: Outcome) -> str:
+    if outcome.error:
+        return str(outcome.error).splitlines()[0]
+    return " ".join(outcome.tags)

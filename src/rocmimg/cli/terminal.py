@@ -1,4 +1,7 @@
-"""Prints. Results go to standard output and progress to standard error; colour only on a terminal."""
+"""Prints results to standard output, and progress to standard error.
+
+Colour is used only on a terminal. Libraries that few commands need are imported when they are used.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -18,112 +21,156 @@ from rocmimg.progress import Progress
 from rocmimg.secrets import redact
 
 if TYPE_CHECKING:
-    from rich.status import Status
+    from rich.status import Status as Spinner
 
+#: By the word in a table's cell, which may be the status of a check or of a build.
 STATUS_COLOURS = {"passed": "green", "failed": "red", "warning": "yellow", "not-checked": "cyan"}
 #: What the current command has printed as JSON.
-json_documents: list[Any] = []
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+json_documents: list[object] = []
+
+#: Control characters other than tab and newline, and surrogates, which cannot be encoded.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_COLUMN_GAP = "  "
+#: A longer cell pushes the rest of its own row to the right.
+_WIDEST_COLUMN = 48
+#: With less room than this, the last column is not wrapped.
+_LEAST_ROOM_TO_WRAP = 30
 
 
 def printable(text: str) -> str:
-    """Text from a manifest or an image must not be able to steer the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], redact(text))
+    """Hide the credentials in a text, and write its control characters as escapes.
+
+    Text from a manifest or an image must not be able to steer the terminal.
+    """
+    return _UNPRINTABLE.sub(_escape, redact(text))
+
+
+def _escape(match: re.Match[str]) -> str:
+    return repr(match[0]).strip("'")
 
 
 def _styled(text: str, colour: str | None) -> str:
-    return click.style(text, fg=colour) if colour and not os.environ.get("NO_COLOR") else text
+    if not colour or os.environ.get("NO_COLOR"):
+        return text
+    return click.style(text, fg=colour)
 
 
 def say(text: str = "") -> None:
+    """Print a result."""
     click.echo(printable(text))
 
 
 def warn(text: str) -> None:
+    """Print a warning to standard error."""
     click.echo(f"{_styled('warning:', 'yellow')} {printable(text)}", file=sys.stderr)
 
 
 def show_error(error: RocmimgError, prefix: str = "") -> None:
-    if logging := sys.modules.get("logging"):  # with --debug
+    """Print an error and its hint to standard error. With --debug its traceback comes first."""
+    if logging := sys.modules.get("logging"):  # --debug would have imported it
         logging.getLogger(__name__).debug("", exc_info=error)
     click.echo(f"{_styled('error:', 'red')} {printable(prefix + str(error))}", file=sys.stderr)
     if error.hint:
         click.echo(f"{_styled('next:', 'cyan')} {printable(error.hint)}", file=sys.stderr)
 
 
-def show_json(value: Any, indent: int | None = 2) -> None:
+def show_json(value: object, indent: int | None = 2) -> None:
+    """Print a result as JSON, and note in `json_documents` that it was printed."""
     import json
 
     click.echo(json.dumps(value, indent=indent))
     json_documents.append(value)
 
 
-def as_yaml(value: Any) -> str:
+def as_yaml(value: object) -> str:
+    """Return a value as YAML, with its keys in their own order and long lines left whole."""
     import yaml
 
     return yaml.safe_dump(value, sort_keys=False, width=1000)
 
 
-def show_yaml(value: Any) -> None:
+def show_yaml(value: object) -> None:
+    """Print a result as YAML."""
     click.echo(as_yaml(value), nl=False)
 
 
 def show_table(
     header: Sequence[str], rows: Sequence[Sequence[str]], colours: Mapping[str, str] | None = None
 ) -> None:
-    """The last column wraps on a terminal. Elsewhere a row stays one line, for grep."""
-    table = [
-        [printable(" ".join(cell.split())) for cell in row]
-        for row in ([name.upper() for name in header], *rows)
-    ]
-    widths = [min(max(len(row[column]) for row in table), 48) for column in range(len(header) - 1)]
-    indent = sum(widths) + 2 * len(widths)
-    room = shutil.get_terminal_size().columns - indent if sys.stdout.isatty() else 0
-    for *cells, last in table:
-        start = [
-            _styled(cell.ljust(width), (colours or {}).get(cell))
-            for cell, width in zip(cells, widths, strict=True)
-        ]
-        lines = (
-            textwrap.wrap(last, room, break_on_hyphens=False, break_long_words=False)
-            if room >= 30
-            else [last]
-        )
-        click.echo("  ".join([*start, f"\n{' ' * indent}".join(lines)]).rstrip())
+    """Print rows in aligned columns. A cell whose text is a key of `colours` gets that colour.
+
+    The last column wraps on a terminal. Elsewhere a row stays one line, for grep.
+    """
+    colours = colours or {}
+    table = [[_as_one_line(name.upper()) for name in header]]
+    for row in rows:
+        table.append([_as_one_line(cell) for cell in row])
+    widths = []
+    for column in range(len(header) - 1):
+        longest = max(len(row[column]) for row in table)
+        widths.append(min(longest, _WIDEST_COLUMN))
+    indent = sum(widths) + len(_COLUMN_GAP) * len(widths)
+    room = 0
+    if sys.stdout.isatty():
+        room = shutil.get_terminal_size().columns - indent
+    for *first_cells, last_cell in table:
+        parts = []
+        for cell, width in zip(first_cells, widths, strict=True):
+            parts.append(_styled(cell.ljust(width), colours.get(cell)))
+        parts.append(_wrapped(last_cell, room, indent))
+        click.echo(_COLUMN_GAP.join(parts).rstrip())
+
+
+def _as_one_line(cell: str) -> str:
+    return printable(" ".join(cell.split()))
+
+
+def _wrapped(text: str, room: int, indent: int) -> str:
+    if room < _LEAST_ROOM_TO_WRAP:
+        return text
+    lines = textwrap.wrap(text, room, break_on_hyphens=False, break_long_words=False)
+    line_break = "\n" + " " * indent
+    return line_break.join(lines)
 
 
 class TerminalProgress(Progress):
-    """A line for each step. On a terminal, the engine's latest line also shows under them."""
+    """Prints a line for each step. On a terminal, the engine's latest line shows under them.
+
+    `verbose` prints all of the engine's lines. `prefix` tells apart builds that run side by side.
+    """
 
     def __init__(self, verbose: bool = False, prefix: str = "") -> None:
-        self.verbose, self.prefix, self.start = verbose, prefix, time.monotonic()
-        self._status: Status | None = None
+        self._verbose = verbose
+        self._prefix = prefix
+        self._start = time.monotonic()
+        self._spinner: Spinner | None = None
 
     def __enter__(self) -> TerminalProgress:
-        if sys.stderr.isatty() and not self.verbose and not self.prefix:
+        if sys.stderr.isatty() and not self._verbose and not self._prefix:
             from rich.console import Console
 
-            self._status = Console(stderr=True).status("")
-            self._status.start()
+            self._spinner = Console(stderr=True).status("")
+            self._spinner.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._status:
-            self._status.stop()
+        if self._spinner:
+            self._spinner.stop()
 
     def step(self, text: str) -> None:
-        click.echo(
-            f"[{time.monotonic() - self.start:5.1f}s] {self.prefix}{printable(text)}",
-            file=sys.stderr,
-        )
+        """Print a step, with the seconds since the start."""
+        seconds = time.monotonic() - self._start
+        click.echo(f"[{seconds:5.1f}s] {self._prefix}{printable(text)}", file=sys.stderr)
 
     def output(self, line: str) -> None:
-        if self.verbose:
-            click.echo(self.prefix + printable(line), file=sys.stderr)
-        elif self._status and line:
+        """Print a line of the engine's if verbose, or else show it beside the spinner."""
+        if self._verbose:
+            click.echo(self._prefix + printable(line), file=sys.stderr)
+        elif self._spinner and line:
             from rich.text import Text
 
-            self._status.update(Text(printable(line), "dim", no_wrap=True, overflow="ellipsis"))
+            self._spinner.update(Text(printable(line), "dim", no_wrap=True, overflow="ellipsis"))
 
     def warn(self, text: str) -> None:
-        warn(self.prefix + text)
+        """Print a warning."""
+        warn(self._prefix + text)

@@ -1,4 +1,8 @@
-"""Builds many images side by side, and carries on past a failure."""
+"""Builds many images side by side, and carries on past a failure.
+
+The registry's client is slow to import, and most builds do not need it. So it and `publishing`
+are imported only where they are used.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from rocmimg.build import identity
 from rocmimg.build.job import Job
@@ -18,21 +21,44 @@ from rocmimg.image.reference import Reference
 from rocmimg.image.report import CheckFailedError, CheckResult, Report
 from rocmimg.inspection.base import obtain
 from rocmimg.policy import load_policy
-from rocmimg.probe.vocabulary import Status
+from rocmimg.probe.vocabulary import Status, Word
 from rocmimg.progress import Progress
 from rocmimg.recipe.load import Target, load_target
 from rocmimg.system import process
 from rocmimg.system.crashes import as_reportable
 from rocmimg.system.resources import builtin_recipes
 
-BUILT, PUSHED, SKIPPED, FAILED = "built", "pushed", "skipped", "failed"
+
+class BuildStatus(Word):
+    """How one build of a batch ended."""
+
+    BUILT = "built"
+    PUSHED = "pushed"
+    #: The registry already has an image of the same inputs.
+    SKIPPED = "skipped"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class BatchEntry:
+    """One image to build: a target on an arch."""
+
+    target: Target
+    arch: str
+
+    @property
+    def label(self) -> str:
+        """What tells its progress apart from that of the others."""
+        return f"{self.target.name}/{self.arch}"
 
 
 @dataclass
 class Outcome:
+    """What became of one image. It is filled in as the build goes, so a failure leaves a part."""
+
     name: str
     arch: str
-    status: str = FAILED
+    status: BuildStatus = BuildStatus.FAILED
     seconds: float = 0
     id: str | None = None
     tags: Sequence[str] = field(default_factory=list)
@@ -42,25 +68,31 @@ class Outcome:
 
     @property
     def report_for_ci(self) -> Report | None:
-        """A build that failed outside the checks must not look like an empty, green suite."""
-        if self.error is None or (self.report and self.report.failed):
-            return self.report
-        return Report(
-            [
-                *(self.report.checks if self.report else ()),
-                CheckResult("build", Status.FAILED, str(self.error)),
-            ]
-        )
+        """The report, with a failed row added if the build failed outside the checks.
 
-    def to_json(self) -> dict[str, Any]:
-        report = self.report.to_json() if self.report else {"checks": [], "notice": None}
-        error = self.error and self.error.to_json()
-        plain = {key: getattr(self, key) for key in ("name", "arch", "status", "id", "tags")}
-        log = str(self.log) if self.log else None
-        return plain | {
+        Such a build must not look like an empty, green suite.
+        """
+        if self.error is None:
+            return self.report
+        failure = CheckResult("build", Status.FAILED, str(self.error))
+        if self.report is None:
+            return Report([failure])
+        if self.report.failed:
+            return self.report
+        return Report([*self.report.checks, failure])
+
+    def to_json(self) -> dict[str, object]:
+        """Return what `build --json` prints for this image."""
+        report = (self.report or Report([])).to_json()
+        return {
+            "name": self.name,
+            "arch": self.arch,
+            "status": self.status,
+            "id": self.id,
+            "tags": self.tags,
             "seconds": round(self.seconds, 1),
-            "log": log,
-            "error": error,
+            "log": str(self.log) if self.log else None,
+            "error": self.error.to_json() if self.error else None,
             "checks": report["checks"],
             "notice": report["notice"],
         }
@@ -68,55 +100,112 @@ class Outcome:
 
 def expand(
     targets: Sequence[str], archs: Sequence[str], everything: bool = False
-) -> list[tuple[Target, str]]:
-    """Every target on every arch; with no arch, on those that its recipe lists.
+) -> list[BatchEntry]:
+    """List every target on every arch, or with no arch on those that its recipe lists.
 
-    A target that was named must have each arch. One that `everything` brought in is left out where it does not.
+    A target that was named must have each arch. A built-in stack that `everything` brought in is
+    left out where it does not.
     """
     if not targets and not everything:
-        raise InputError(
-            "there is nothing to build",
-            "Name a stack, a recipe or a project folder, or pass --all.",
-        )
-    wanted = list(dict.fromkeys(map(load_policy().arch, archs)))
-    pairs = []
-    for name in dict.fromkeys([*targets, *(builtin_recipes() if everything else ())]):
+        hint = "Name a stack, a recipe or a project folder, or pass --all."
+        raise InputError("there is nothing to build", hint)
+    wanted_archs = list(dict.fromkeys(map(load_policy().arch, archs)))
+    names = list(targets)
+    if everything:
+        names += builtin_recipes()
+    entries = []
+    for name in dict.fromkeys(names):
         target = load_target(name)
-        if not wanted and not target.archs:
+        if not wanted_archs and not target.archs:
             raise InputError(f"{target.label} lists no arch", "Pass --arch, such as --arch gfx942.")
-        pairs += [
-            (target, arch)
-            for arch in wanted or target.archs
-            if name in targets or arch in target.archs
-        ]
-    if not pairs:
-        raise InputError(
-            f"no built-in stack has {', '.join(wanted)}", "`rocmimg list` shows their archs."
-        )
-    return pairs
+        for arch in wanted_archs or target.archs:
+            if name in targets or arch in target.archs:
+                entries.append(BatchEntry(target, arch))
+    if not entries:
+        message = f"no built-in stack has {', '.join(wanted_archs)}"
+        raise InputError(message, "`rocmimg list` shows their archs.")
+    return entries
 
 
-def _current_base_digest(job: Job) -> str | None:
-    """What the base's name stands for in its registry. None leaves it to the image that the engine has or pulls."""
-    from rocmimg.registry.client import Client
+def build_all(
+    entries: Sequence[BatchEntry],
+    options: Options,
+    progress_for: Callable[[str], Progress],
+    jobs: int = 1,
+) -> list[Outcome]:
+    """Build the entries, `jobs` at a time, and return their outcomes in the same order.
 
-    base = Reference.parse(job.order.base_name)
-    if base.is_local:
-        return None
-    if pinned := job.locks.base_digest or base.digest:
-        return pinned
-    if (
-        job.engine.inspect(job.order.base_name)
-        and obtain(job.engine, job.order.base_name, job.progress).is_only_here
-    ):
-        return None
+    `progress_for` is given each entry's label.
+    """
+    if len(entries) > 1 and (options.tags or options.lock):
+        message = "--tag and --lock name one image's, but several are being built"
+        raise InputError(message, "Use --registry, or build one.")
+    options = options.with_registry()
+    if jobs == 1 or len(entries) == 1:
+        return [build_one(entry, options, progress_for(entry.label)) for entry in entries]
+    with process.thread_pool(jobs) as pool:
+        futures = []
+        for entry in entries:
+            futures.append(pool.submit(build_one, entry, options, progress_for(entry.label)))
+        return [future.result() for future in futures]
+
+
+def build_one(entry: BatchEntry, options: Options, progress: Progress) -> Outcome:
+    """Build one image, and push it if asked, unless the registry has it. Errors are not raised."""
+    outcome = Outcome(entry.target.name, entry.arch)
+    start = time.monotonic()
     try:
-        return Client(base.registry, job.progress).digest(base)
-    except ServiceError as error:  # the engine may have a mirror or a proxy that we lack
-        job.progress.warn(
-            f"cannot look up {base}, so {job.engine.name}'s copy of it is used: {error}"
-        )
-        return None
+        job = Job(entry.target, entry.arch, options, progress)
+        published_tags = []
+        if _may_be_skipped(job):
+            # Should it come to a build, it is on the base that was hashed, whatever this machine
+            # has under that tag.
+            pinned_options = replace(options, base_digest=_current_base_digest(job))
+            job = Job(entry.target, entry.arch, pinned_options, progress)
+            published_tags = _reuse_published(job)
+        if published_tags:
+            outcome.status = BuildStatus.SKIPPED
+            outcome.tags = published_tags
+        else:
+            _build_and_push(job, outcome)
+    except Exception as error:  # whatever it is, the other images still get their turn
+        outcome.error = as_reportable(error)
+        if isinstance(error, CheckFailedError):
+            outcome.report = error.report
+    outcome.seconds = time.monotonic() - start
+    return outcome
+
+
+def _build_and_push(job: Job, outcome: Outcome) -> None:
+    """Build the image, and push it if asked, noting each result in `outcome` as it comes."""
+    options = job.options
+    if options.push and options.registry:
+        from rocmimg.publish.publishing import warn_of_large_base
+
+        registry_host = options.registry.partition("/")[0]
+        warn_of_large_base(Reference.parse(job.order.base_name), registry_host, job.progress)
+    for warning in job.resolve().plan.warnings:
+        job.progress.warn(warning)
+    outcome.log = log_path(job.order)
+    built = job.build()
+    outcome.id = built.id
+    outcome.tags = built.tags
+    outcome.report = built.report
+    if not options.push:
+        outcome.status = BuildStatus.BUILT
+        return
+
+    from rocmimg.publish.publishing import push
+
+    outcome.tags = push(
+        job.engine,
+        built.id,
+        options.registry,
+        job.progress,
+        tags=options.remote_tags,
+        moving_tag=not options.no_moving_tag,
+    )
+    outcome.status = BuildStatus.PUSHED
 
 
 def _may_be_skipped(job: Job) -> bool:
@@ -126,93 +215,48 @@ def _may_be_skipped(job: Job) -> bool:
     return (options.push or options.skip_published) and job.locks.is_repeatable
 
 
-def _published_tags(job: Job) -> list[str]:
-    """The tags under which the registry has this job's very inputs. A base with a known digest is not pulled."""
+def _current_base_digest(job: Job) -> str | None:
+    """Return the digest that the base's name stands for in its registry.
+
+    None leaves it to the image that the engine has or pulls.
+    """
+    from rocmimg.registry.client import Client
+
+    name = job.order.base_name
+    base = Reference.parse(name)
+    if base.is_local:
+        return None
+    if pinned := job.locks.base_digest or base.digest:
+        return pinned
+    if job.engine.inspect(name) and obtain(job.engine, name, job.progress).is_only_here:
+        return None
+    try:
+        return Client(base.registry, job.progress).digest(base)
+    except ServiceError as error:  # the engine may have a mirror or a proxy that we lack
+        warning = f"cannot look up {base}, so {job.engine.name}'s copy of it is used: {error}"
+        job.progress.warn(warning)
+        return None
+
+
+def _reuse_published(job: Job) -> list[str]:
+    """Return the tags under which the registry has this job's very inputs, if it has them.
+
+    When pushing, the moving tag is pointed at that image. A base with a known digest is not pulled.
+    """
     from rocmimg.publish.publishing import move_tag, published_digest
 
     options = job.options
     assert options.registry
-    base = options.base_digest
-    if base is None:
-        here = obtain(job.engine, job.order.base_name, job.progress, job.locks.base_digest)
-        base = here.digest or here.image.id
-    inputs = identity.inputs_before_planning(job.locks, base, job.said_once)
+    base_digest = options.base_digest
+    if base_digest is None:
+        base = obtain(job.engine, job.order.base_name, job.progress, job.locks.base_digest)
+        base_digest = base.digest or base.image.id
+    inputs = identity.inputs_before_planning(job.locks, base_digest, job.said_once)
     immutable, moving = published_names(options.registry, job.recipe.name, job.arch, inputs)
-    published = published_digest(immutable, job.progress, pushing=options.push)
-    if not published:
+    digest = published_digest(immutable, job.progress, pushing=options.push)
+    if not digest:
         return []
     if not options.push or options.no_moving_tag:
         return [str(immutable)]
-    move_tag(moving, immutable, published, job.progress)
+    move_tag(moving, immutable, digest, job.progress)
     return [str(immutable), str(moving)]
-
-
-def build_one(target: Target, arch: str, options: Options, progress: Progress) -> Outcome:
-    outcome, start = Outcome(target.name, arch), time.monotonic()
-    try:
-        job = Job(target, arch, options, progress)
-        published = []
-        if _may_be_skipped(job):
-            # Should it come to a build, it is on the base that was hashed, whatever this machine has under that tag.
-            job = Job(
-                target, arch, replace(options, base_digest=_current_base_digest(job)), progress
-            )
-            published = _published_tags(job)
-        if published:
-            outcome.status, outcome.tags = SKIPPED, published
-        else:
-            if options.push and options.registry:
-                from rocmimg.publish.publishing import warn_of_large_base
-
-                warn_of_large_base(
-                    Reference.parse(job.order.base_name),
-                    options.registry.partition("/")[0],
-                    progress,
-                )
-            for warning in job.resolve().plan.warnings:
-                progress.warn(warning)
-            outcome.log = log_path(job.order)
-            built = job.build()
-            outcome.id, outcome.tags, outcome.report = built.id, built.tags, built.report
-            if options.push:
-                from rocmimg.publish.publishing import push
-
-                outcome.tags = push(
-                    job.engine,
-                    built.id,
-                    options.registry,
-                    progress,
-                    options.remote_tags,
-                    not options.no_moving_tag,
-                )
-            outcome.status = PUSHED if options.push else BUILT
-    except Exception as error:  # whatever it is, the other images still get their turn
-        outcome.error = as_reportable(error)
-        outcome.report = error.report if isinstance(error, CheckFailedError) else outcome.report
-    outcome.seconds = time.monotonic() - start
-    return outcome
-
-
-def build_all(
-    pairs: Sequence[tuple[Target, str]],
-    options: Options,
-    progress_for: Callable[[str], Progress],
-    jobs: int = 1,
-) -> list[Outcome]:
-    if len(pairs) > 1 and (options.tags or options.lock):
-        raise InputError(
-            "--tag and --lock name one image's, but several are being built",
-            "Use --registry, or build one.",
-        )
-    options = options.with_registry()
-    if jobs == 1 or len(pairs) == 1:
-        return [
-            build_one(target, arch, options, progress_for(f"{target.name}/{arch}"))
-            for target, arch in pairs
-        ]
-    with process.thread_pool(jobs) as pool:
-        futures = [
-            pool.submit(build_one, target, arch, options, progress_for(f"{target.name}/{arch}"))
-            for target, arch in pairs
-        ]
-        return [future.result() for future in futures]

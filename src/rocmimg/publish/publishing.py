@@ -1,4 +1,8 @@
-"""Pushes images that have earned it."""
+"""Pushes images that have passed their checks.
+
+An image is published under two tags. The immutable one holds the hash of its inputs, and is never
+overwritten. The moving one is just the arch, and follows the latest push.
+"""
 
 from __future__ import annotations
 
@@ -26,31 +30,102 @@ from rocmimg.system.resources import CONSTRAINTS
 from rocmimg.system.textfiles import read_toml
 from rocmimg.verify import verify_image
 
+#: An image is not pushed if one of these checks was skipped, or could not run.
 MUST_PASS = ("torch-hip", "protected-files", "triton-compile")
+_GIGABYTE = 1e9
+
+
+def push(
+    engine: Engine,
+    name: str,
+    registry: str | None,
+    progress: Progress,
+    tags: Sequence[str] = (),
+    moving_tag: bool = True,
+) -> list[str]:
+    """Push an image to `tags`, and to its immutable and moving tags in `registry`.
+
+    Return the names under which it is now published.
+    """
+    image = engine.require(name)
+    if labels.INPUTS not in image.labels:
+        hint = "Use `rocmimg verify`, and the engine's own push."
+        raise InputError(f"rocmimg did not build {name}", hint)
+    if is_own_build(image.id):
+        report = read_image_report(engine, image.id)
+        inputs = image.labels[labels.INPUTS]
+    else:
+        # It may be built on top of one of ours, whose report and hash it would inherit without
+        # deserving them.
+        report = verify_image(engine, name, progress=progress)
+        inputs = image.id
+    require_publishable(report)
+    true_labels = {labels.NOT_CHECKED: ",".join(report.not_checked), labels.INPUTS: inputs}
+    image = _with_labels(engine, image, true_labels, progress)
+
+    for tag in tags:
+        _send(engine, image, Reference.parse(tag), progress)
+    if not registry:
+        return list(tags)
+    stack = image.labels[labels.NAME]
+    immutable, moving = published_names(registry, stack, image.labels[labels.ARCH], inputs)
+    earlier_digest = published_digest(immutable, progress, pushing=True)
+    if not earlier_digest:
+        _send(engine, image, immutable, progress)
+    if not moving_tag:
+        return [*tags, str(immutable)]
+    if earlier_digest:
+        move_tag(moving, immutable, earlier_digest, progress)
+    else:
+        with _explaining_a_fixed_tag(moving, immutable):
+            _send(engine, image, moving, progress)
+    return [*tags, str(immutable), str(moving)]
 
 
 def require_publishable(report: Report) -> None:
+    """Refuse an image that failed any check, or has not passed those in `MUST_PASS`."""
     if report.failed:
         raise CheckFailedError(report, "Nothing was pushed.")
-    if unproven := [check for check in MUST_PASS if check not in report.with_status(Status.PASSED)]:
-        raise BuildError(
-            f"refusing to push an image that has not passed {', '.join(unproven)}",
-            "Build it again without skipping these.",
-        )
+    passed = report.with_status(Status.PASSED)
+    unproven = [check for check in MUST_PASS if check not in passed]
+    if unproven:
+        message = f"refusing to push an image that has not passed {', '.join(unproven)}"
+        raise BuildError(message, "Build it again without skipping these.")
 
 
-def _layer_limit(registry: str) -> float | None:
-    """The largest compressed layer that the registry takes, in bytes."""
-    limit = read_toml(CONSTRAINTS / "registries.toml")["layer-limit"].get(registry)
-    return limit * 1e9 if limit else None
+def published_digest(immutable: Reference, progress: Progress, *, pushing: bool) -> str | None:
+    """Return the digest that the registry has under an immutable tag, or None if it has nothing.
+
+    Quay, Docker Hub and Artifactory refuse a question about what does not exist yet, rather than
+    answer 404. So a refusal also counts as nothing.
+    """
+    client = Client(immutable.registry, progress, pushing)
+    try:
+        return client.digest(immutable)
+    except AccessError as error:
+        if pushing:
+            # A bad login should fail now, and not after the build.
+            client.require_push_access(immutable)
+        else:
+            progress.warn(f"{immutable} counts as not published: {error}")
+        return None
+
+
+def move_tag(moving: Reference, immutable: Reference, digest: str, progress: Progress) -> None:
+    """Make the moving tag follow an image that is already published."""
+    with _explaining_a_fixed_tag(moving, immutable):
+        Client(moving.registry, progress, pushing=True).point(moving, digest)
 
 
 def warn_of_large_layers(engine: Engine, image: Image, registry: str, progress: Progress) -> None:
-    if limit := _layer_limit(registry):
-        refusal = f"{registry} refuses any over {limit / 1e9:g} GB after it"
-        for size in engine.layer_sizes(image.id):
-            if size > limit:
-                progress.warn(f"a layer is {gigabytes(size)} before compression, and {refusal}")
+    """Warn of each layer that the registry may refuse. Its compressed size is not known yet."""
+    limit = _layer_limit(registry)
+    if not limit:
+        return
+    refusal = f"{registry} refuses any over {limit / _GIGABYTE:g} GB after it"
+    for size in engine.layer_sizes(image.id):
+        if size > limit:
+            progress.warn(f"a layer is {gigabytes(size)} before compression, and {refusal}")
 
 
 def warn_of_large_base(base: Reference, registry: str, progress: Progress) -> None:
@@ -63,105 +138,50 @@ def warn_of_large_base(base: Reference, registry: str, progress: Progress) -> No
     except ServiceError as error:
         progress.warn(f"cannot tell whether the layers of {base} fit into {registry}: {error}")
         return
-    if image and (largest := max(image.layer_sizes, default=0)) > limit:
-        refusal = f"{registry} refuses any over {limit / 1e9:g} GB, so the push will fail"
-        progress.warn(
-            f"{base} has a layer of {gigabytes(largest)}, and {refusal}. Choose another registry."
-        )
+    if not image:
+        return
+    largest = max(image.layer_sizes, default=0)
+    if largest > limit:
+        layer = f"{base} has a layer of {gigabytes(largest)}"
+        refusal = f"{registry} refuses any over {limit / _GIGABYTE:g} GB, so the push will fail"
+        progress.warn(f"{layer}, and {refusal}. Choose another registry.")
 
 
-def push(
-    engine: Engine,
-    name: str,
-    registry: str | None,
-    progress: Progress,
-    tags: Sequence[str] = (),
-    moving_tag: bool = True,
-) -> list[str]:
-    """Push to the registry's immutable and moving tags, and to `tags`. Returns what is now published."""
-    image = engine.require(name)
-    if labels.INPUTS not in image.labels:
-        raise InputError(
-            f"rocmimg did not build {name}", "Use `rocmimg verify`, and the engine's own push."
-        )
-    if is_own_build(image.id):
-        report, inputs = read_image_report(engine, image.id), image.labels[labels.INPUTS]
-    else:
-        # It may be built on top of one of ours, whose report and hash it would inherit without deserving them.
-        report, inputs = verify_image(engine, name, progress=progress), image.id
-    require_publishable(report)
-    image = _labelled(
-        engine,
-        image,
-        {labels.NOT_CHECKED: ",".join(report.not_checked), labels.INPUTS: inputs},
-        progress,
-    )
-
-    def send(reference: Reference) -> None:
-        warn_of_large_layers(engine, image, reference.registry, progress)
-        engine.tag(image.id, str(reference))
-        engine.transfer("push", reference, progress)
-
-    for tag in tags:
-        send(Reference.parse(tag))
-    if not registry:
-        return list(tags)
-    immutable, moving = published_names(
-        registry, image.labels[labels.NAME], image.labels[labels.ARCH], inputs
-    )
-    digest = published_digest(immutable, progress, pushing=True)
-    if not digest:
-        send(immutable)
-    if not moving_tag:
-        return [*tags, str(immutable)]
-    if digest:
-        move_tag(moving, immutable, digest, progress)
-    else:
-        with _explaining_a_fixed_tag(moving, immutable):
-            send(moving)
-    return [*tags, str(immutable), str(moving)]
+def _layer_limit(registry: str) -> float | None:
+    """Return the largest compressed layer that the registry takes, in bytes, if it has a limit."""
+    limits: dict[str, float] = read_toml(CONSTRAINTS / "registries.toml")["layer-limit"]
+    if limit := limits.get(registry):
+        return limit * _GIGABYTE
+    return None
 
 
-def published_digest(immutable: Reference, progress: Progress, *, pushing: bool) -> str | None:
-    """What the registry has under an immutable tag, which is then never overwritten. None if it has nothing.
-
-    Quay, Docker Hub and Artifactory refuse a question about what does not exist yet, rather than answer 404.
-    """
-    client = Client(immutable.registry, progress, pushing)
-    try:
-        return client.digest(immutable)
-    except AccessError as error:
-        if pushing:
-            client.require_push_access(
-                immutable
-            )  # a bad login should fail now, and not after the build
-        else:
-            progress.warn(f"{immutable} counts as not published: {error}")
-        return None
-
-
-def move_tag(moving: Reference, immutable: Reference, digest: str, progress: Progress) -> None:
-    """Make the moving tag follow an image that is already published."""
-    with _explaining_a_fixed_tag(moving, immutable):
-        Client(moving.registry, progress, pushing=True).point(moving, digest)
+def _send(engine: Engine, image: Image, reference: Reference, progress: Progress) -> None:
+    warn_of_large_layers(engine, image, reference.registry, progress)
+    engine.tag(image.id, str(reference))
+    engine.transfer("push", reference, progress)
 
 
 @contextlib.contextmanager
 def _explaining_a_fixed_tag(moving: Reference, immutable: Reference) -> Iterator[None]:
-    """Registries word this refusal in many ways, so any failure of the moving tag alone gets the advice."""
+    """Suggest --no-moving-tag when the moving tag alone cannot be written.
+
+    Registries that forbid moving a tag word their refusal in many ways, so any failure gets the
+    advice.
+    """
     try:
         yield
     except ServiceError as error:
+        message = f"{immutable} is published, but {moving} could not be moved to it: {error}"
         hint = "If the repository's tags are immutable, pass --no-moving-tag. Otherwise try again."
-        raise ServiceError(
-            f"{immutable} is published, but {moving} could not be moved to it: {error}", hint
-        ) from error
+        raise ServiceError(message, hint) from error
 
 
-def _labelled(engine: Engine, image: Image, wanted: dict[str, str], progress: Progress) -> Image:
+def _with_labels(engine: Engine, image: Image, wanted: dict[str, str], progress: Progress) -> Image:
+    """Return the image if it has these labels, or else one built from it that has them."""
     if all(image.labels.get(name) == value for name, value in wanted.items()):
         return image
     base = Base(image.id, image, None)
     with pinned_for_build(base, engine), storage.scratch() as folder:
         (folder / "Dockerfile").write_text(f"FROM {base.pinned}\n")
-        return replace(image, id=engine.build(BuildRequest(folder, labels=wanted), progress.output))
+        labelled_id = engine.build(BuildRequest(folder, labels=wanted), progress.output)
+    return replace(image, id=labelled_id)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from rocmimg.cli import flags
 from rocmimg.cli.terminal import TerminalProgress, show_error, show_json
+
+if TYPE_CHECKING:
+    from rocmimg.publish.batch import Outcome
 
 
 @click.command()
@@ -54,29 +57,43 @@ def build(
     summary: Path | None,
     **options: Any,
 ) -> int:
-    """Plan, build, check and tag images. TARGET is a built-in stack, a recipe file or a project folder."""
+    """Plan, build, check and tag images. TARGET is a built-in stack, a recipe file or a project
+    folder.
+    """
     from rocmimg.build.options import Options
     from rocmimg.cli.tables import show_outcomes
     from rocmimg.image.report_formats import write_report_files
     from rocmimg.publish import batch
 
-    pairs = batch.expand(targets, archs, everything)
+    entries = batch.expand(targets, archs, everything)
     with TerminalProgress(verbose) as progress:
 
         def progress_for(label: str) -> TerminalProgress:
-            return progress if len(pairs) == 1 else TerminalProgress(verbose, f"{label}: ")
+            if len(entries) == 1:
+                return progress
+            return TerminalProgress(verbose, prefix=f"{label}: ")
 
-        outcomes = batch.build_all(pairs, Options(**options), progress_for, jobs)
+        outcomes = batch.build_all(entries, Options(**options), progress_for, jobs)
     if as_json:
         show_json({"images": [outcome.to_json() for outcome in outcomes]})
     else:
         show_outcomes(outcomes)
-    errors = [(outcome, outcome.error) for outcome in outcomes if outcome.error]
-    for outcome, error in errors:
-        show_error(error, f"{outcome.name}/{outcome.arch}: " * (len(outcomes) > 1))
-    write_report_files(
-        {f"{o.name} {o.arch}": report for o in outcomes if (report := o.report_for_ci)},
-        junit,
-        summary,
-    )
-    return errors[0][1].exit_code if errors else 0
+    exit_code = _show_errors(outcomes)
+    reports = {}
+    for outcome in outcomes:
+        if report := outcome.report_for_ci:
+            reports[f"{outcome.name} {outcome.arch}"] = report
+    write_report_files(reports, junit, summary)
+    return exit_code
+
+
+def _show_errors(outcomes: list[Outcome]) -> int:
+    """Print the error of each build that failed, and return the first one's exit code, or 0."""
+    exit_code = 0
+    for outcome in outcomes:
+        if not outcome.error:
+            continue
+        prefix = f"{outcome.name}/{outcome.arch}: " if len(outcomes) > 1 else ""
+        show_error(outcome.error, prefix)
+        exit_code = exit_code or outcome.error.exit_code
+    return exit_code

@@ -20,9 +20,12 @@ def cache(action: str, as_json: bool) -> None:
     sizes = storage.cache_sizes()
     if as_json:
         show_json({"folder": str(storage.cache_root()), "bytes": sizes})
-    else:
-        say(f"{storage.cache_root()}: {sum(sizes.values()) / 1e6:.1f} MB")
-        if sizes:
-            show_table(
-                ("cache", "size"), [(name, f"{size / 1e6:.1f} MB") for name, size in sizes.items()]
-            )
+        return
+    say(f"{storage.cache_root()}: {_megabytes(sum(sizes.values()))}")
+    if sizes:
+        rows = [(name, _megabytes(size)) for name, size in sizes.items()]
+        show_table(("cache", "size"), rows)
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB"

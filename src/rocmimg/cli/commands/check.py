@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from rocmimg.cli import flags
-from rocmimg.cli.shared import conclude
+from rocmimg.cli.shared import deliver_report
 from rocmimg.cli.terminal import TerminalProgress
 
 
@@ -25,10 +25,12 @@ def check(
 ) -> int:
     """Check the Python environment at hand."""
     from rocmimg.system.probe_runner import LocalEnvironment
-    from rocmimg.verify import run_checks
+    from rocmimg.verify import verify_environment
 
     environment = LocalEnvironment(python)
     with TerminalProgress() as progress:
         progress.step(f"Checking {environment.label}")
-        report = run_checks(environment, arch=arch, gpu=gpu, imports=imports, skip=skip_checks)
-    return conclude(environment.label, report, as_json, junit, summary)
+        report = verify_environment(
+            environment, arch=arch, gpu=gpu, imports=imports, skip=skip_checks
+        )
+    return deliver_report(environment.label, report, as_json, junit, summary)

@@ -26,20 +26,21 @@ def constraints(
     from rocmimg.guard import constraints_for
     from rocmimg.inspection.base import environment_of
     from rocmimg.system import storage
-    from rocmimg.system.probe_runner import LocalEnvironment
+    from rocmimg.system.probe_runner import Environment, LocalEnvironment
 
     if python and base:
         raise click.UsageError("give --python or --base, not both")
     with TerminalProgress() as progress:
-        environment = (
-            environment_of(find_engine(engine), base, progress)
-            if base
-            else LocalEnvironment(python)
-        )
+        environment: Environment
+        if base:
+            environment = environment_of(find_engine(engine), base, progress)
+        else:
+            environment = LocalEnvironment(python)
         text = constraints_for(environment, keep, progress)
     if output:
         storage.write_text(output, text)
     if as_json:
-        show_json({"constraints": [line for line in text.splitlines() if not line.startswith("#")]})
+        lines = [line for line in text.splitlines() if not line.startswith("#")]
+        show_json({"constraints": lines})
     elif not output:
         say(text.rstrip())

@@ -16,15 +16,20 @@ def doctor(engine: str | None, as_json: bool) -> int:
 
     from rocmimg.launch.doctor import examine_engine, examine_gpus
     from rocmimg.launch.host import Host
+    from rocmimg.probe.vocabulary import Status
 
     host = Host()
-    found = [*examine_engine(engine, host), *examine_gpus(host)]
+    diagnoses = [*examine_engine(engine, host), *examine_gpus(host)]
     if as_json:
-        show_json({"checks": [asdict(entry) for entry in found]})
+        show_json({"checks": [asdict(diagnosis) for diagnosis in diagnoses]})
     else:
-        rows = [
-            (entry.id, entry.status, f"{entry.detail}. {entry.fix}" if entry.fix else entry.detail)
-            for entry in found
-        ]
+        rows = []
+        for diagnosis in diagnoses:
+            detail = diagnosis.detail
+            if diagnosis.fix:
+                detail += f". {diagnosis.fix}"
+            rows.append((diagnosis.id, diagnosis.status, detail))
         show_table(("check", "status", "detail"), rows, STATUS_COLOURS)
-    return int(any(entry.status == "failed" for entry in found))
+    if any(diagnosis.status is Status.FAILED for diagnosis in diagnoses):
+        return 1
+    return 0

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import click
 
 from rocmimg.cli import flags
 from rocmimg.cli.terminal import TerminalProgress, say, show_json, warn
+
+if TYPE_CHECKING:
+    from rocmimg.guard import Sealed, Unsealed
 
 
 @click.command()
@@ -17,22 +22,33 @@ def guard(undo: bool, python: str | None, keep: tuple[str, ...], as_json: bool) 
     from rocmimg.system.probe_runner import LocalEnvironment
 
     environment = LocalEnvironment(python)
-    result: dict[str, object]
     if undo:
-        was_guarded, kept = guarding.unguard(environment)
-        for path in kept:
-            warn(f"a sealed file was edited since; that version is now {path}")
-        result = {"changed": was_guarded, "kept": kept}
-        text = "The seal is removed." if was_guarded else "There is no guard to undo."
+        _show_unsealed(guarding.unguard(environment), as_json)
+        return
+    with TerminalProgress() as progress:
+        sealed = guarding.guard(environment, keep, progress)
+    if sealed:
+        _show_sealed(sealed, as_json)
+    elif as_json:
+        show_json({"changed": False})
     else:
-        with TerminalProgress() as progress:
-            sealed = guarding.guard(environment, keep, progress)
-        result = {"changed": False}
-        text = "Already guarded. To start afresh, run `rocmimg guard --undo` first."
-        if sealed:
-            result = {"changed": True, "protected": sealed.protected, "files": sealed.files}
-            text = f"Protected: {', '.join(f'{name} {version}' for name, version in sealed.protected.items())}"
+        say("Already guarded. To start afresh, run `rocmimg guard --undo` first.")
+
+
+def _show_sealed(sealed: Sealed, as_json: bool) -> None:
     if as_json:
-        show_json(result)
+        show_json({"changed": True, "protected": sealed.protected, "files": sealed.files})
     else:
-        say(text)
+        packages = ", ".join(f"{name} {version}" for name, version in sealed.protected.items())
+        say(f"Protected: {packages}")
+
+
+def _show_unsealed(unsealed: Unsealed, as_json: bool) -> None:
+    for path in unsealed.kept_copies:
+        warn(f"a sealed file was edited since; that version is now {path}")
+    if as_json:
+        show_json({"changed": unsealed.was_guarded, "kept": unsealed.kept_copies})
+    elif unsealed.was_guarded:
+        say("The seal is removed.")
+    else:
+        say("There is no guard to undo.")

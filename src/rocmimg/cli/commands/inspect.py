@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import click
 
 from rocmimg.cli import flags
 from rocmimg.cli.terminal import TerminalProgress, say, show_json, show_table
+
+if TYPE_CHECKING:
+    from rocmimg.image.inventory import Inventory
 
 
 @click.command()
@@ -23,29 +28,27 @@ def inspect(image: str, engine: str | None, verbose: bool, as_json: bool) -> Non
         inventory = take_inventory(environment, progress)
     notice = environment.image.labels.get(labels.NOTICE)
     if as_json:
-        show_json(
-            {"image": image, "id": environment.image.id, "notice": notice, **inventory.to_json()}
-        )
+        about_image = {"image": image, "id": environment.image.id, "notice": notice}
+        show_json({**about_image, **inventory.to_json()})
         return
-    say(
-        f"Python {inventory.markers['python_full_version']} at {inventory.python}, glibc {inventory.glibc}"
-    )
+    _show_inventory(inventory, verbose)
+    if notice:
+        say(notice)
+
+
+def _show_inventory(inventory: Inventory, verbose: bool) -> None:
+    """Print a summary, and then the protected packages, or all of them if `verbose`."""
+    python_version = inventory.markers["python_full_version"]
+    say(f"Python {python_version} at {inventory.python}, glibc {inventory.glibc}")
     protected = inventory.protected()
     say(f"ROCm {inventory.rocm or 'unknown'}, HIP {inventory.hip or 'none'}")
     say(f"{len(protected)} of {len(inventory.distributions)} packages are protected\n")
-    shown = [dist for dist in inventory.distributions.values() if verbose or dist.name in protected]
-    rows = [
-        (
-            dist.name,
-            dist.version,
-            dist.kind,
-            " ".join(dist.targets or "-"),
-            protected.get(dist.name, "-"),
-        )
-        for dist in shown
-    ]
+    rows = []
+    for dist in inventory.distributions.values():
+        if verbose or dist.name in protected:
+            targets = " ".join(dist.targets or ["-"])
+            protection = protected.get(dist.name, "-")
+            rows.append((dist.name, dist.version, dist.kind, targets, protection))
     show_table(("package", "version", "kind", "targets", "protected as"), rows)
-    for item in inventory.breaks:
-        say(f"Already unmet: {item}")
-    if notice:
-        say(notice)
+    for unmet in inventory.breaks:
+        say(f"Already unmet: {unmet}")

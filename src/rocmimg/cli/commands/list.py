@@ -7,6 +7,7 @@ import click
 from rocmimg.cli import flags
 from rocmimg.cli.terminal import show_json, show_table
 
+#: How the table words each value of a recipe's `tested` key.
 TESTED = {
     "untested": "not tested",
     "planned": "planned only",
@@ -24,9 +25,9 @@ def list_stacks(as_json: bool) -> None:
     stacks = describe_stacks()
     if as_json:
         show_json({"stacks": stacks})
-    else:
-        rows = [
-            (stack["name"], " ".join(stack["archs"]), TESTED[stack["tested"]], stack["description"])
-            for stack in stacks
-        ]
-        show_table(("stack", "archs", "tested", "description"), rows)
+        return
+    rows = []
+    for stack in stacks:
+        archs = " ".join(stack["archs"])
+        rows.append((stack["name"], archs, TESTED[stack["tested"]], stack["description"]))
+    show_table(("stack", "archs", "tested", "description"), rows)

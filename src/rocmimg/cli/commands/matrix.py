@@ -37,19 +37,23 @@ def matrix(
     output: Path | None,
     **options: Any,
 ) -> None:
-    """Print the builds as a GitHub Actions matrix, a Buildkite pipeline or a bake file. By default, every stack."""
+    """Print the builds as a GitHub Actions matrix, a Buildkite pipeline or a bake file. By default,
+    every stack.
+    """
     from rocmimg.build.options import Options
     from rocmimg.publish import batch
-    from rocmimg.publish import matrix as formats
+    from rocmimg.publish.matrix import MatrixFormat, bake, buildkite, github
 
-    pairs, chosen = batch.expand(targets, archs, everything or not targets), Options(**options)
-    if kind == "github":
-        show_json(formats.github(pairs), indent=None)  # one line, for $GITHUB_OUTPUT
-    elif kind == "buildkite":
-        show_yaml(formats.buildkite(pairs, chosen.as_flags()))
+    entries = batch.expand(targets, archs, everything or not targets)
+    build_options = Options(**options)
+    matrix_format = MatrixFormat(kind)
+    if matrix_format is MatrixFormat.GITHUB:
+        show_json(github(entries), indent=None)  # one line, for $GITHUB_OUTPUT
+    elif matrix_format is MatrixFormat.BUILDKITE:
+        show_yaml(buildkite(entries, build_options.as_flags()))
     elif output is None:
         raise click.UsageError("--format bake needs -o DIR, to render the contexts into")
     else:
         with TerminalProgress() as progress:
-            bake_file = formats.bake(pairs, chosen, output.absolute(), progress)
+            bake_file = bake(entries, build_options, output.absolute(), progress)
         show_json(bake_file)

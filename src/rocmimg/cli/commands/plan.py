@@ -23,9 +23,8 @@ def plan(target: str, arch: str, verbose: bool, as_json: bool, **options: Any) -
         show_json(planned.to_json())
     else:
         say(f"{planned.recipe.name} for {planned.arch} on {job.order.base_name}")
-        say(
-            f"Protected: {', '.join(f'{name} {planned.versions[name]}' for name in planned.protected)}\n"
-        )
+        protected = ", ".join(f"{name} {planned.versions[name]}" for name in planned.protected)
+        say(f"Protected: {protected}\n")
         show_findings(planned.findings, verbose)
     for note in job.locks.notes(planned):
         warn(note)

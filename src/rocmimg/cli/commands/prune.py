@@ -16,7 +16,6 @@ from rocmimg.cli.terminal import printable, show_json
 @flags.as_json
 def prune(path: Path, output: Path | None, as_json: bool) -> None:
     """Print a project's manifest without its CUDA builds. Needs no engine."""
-
     from rocmimg.project.prune import prune_path
     from rocmimg.system import storage
 
@@ -24,16 +23,12 @@ def prune(path: Path, output: Path | None, as_json: bool) -> None:
     if output:
         storage.write_text(output, pruned.text)
     if as_json:
-        show_json(
-            {
-                "text": pruned.text,
-                "changes": [change.to_json() for change in pruned.changes],
-            }
-        )
+        changes = [change.to_json() for change in pruned.changes]
+        show_json({"text": pruned.text, "changes": changes})
         return
     if not output:
         click.echo(pruned.text.encode(), nl=False)
     for change in pruned.changes:
-        row = change.finding
-        line = f"{change.place}: {row.action} {row.subject}: {row.reason}"
+        finding = change.finding
+        line = f"{change.place}: {finding.action} {finding.subject}: {finding.reason}"
         click.echo(printable(line), err=True)

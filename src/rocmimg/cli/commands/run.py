@@ -55,18 +55,19 @@ def run(
     from rocmimg.launch.run import RunOptions
     from rocmimg.launch.starting import Wanted, prepare_run
 
-    chosen = find_engine(engine)
+    chosen_engine = find_engine(engine)
     on_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     options = RunOptions(gpus, env, volumes, network, privileged, on_terminal)
     wanted = Wanted(target, command, smoke, arch, registry)
     with TerminalProgress(verbose=True) as progress:
-        arguments, secrets = prepare_run(
-            chosen, wanted, options, progress, starts_here=not only_print
-        )
+        start = prepare_run(chosen_engine, wanted, options, progress, starts_here=not only_print)
     if only_print:
-        say(shlex.join([chosen.name, *arguments]))
-        if secrets:
-            warn(f"export {', '.join(secrets)} before running this: secrets are passed by name")
+        say(shlex.join([chosen_engine.name, *start.arguments]))
+        if start.secrets:
+            names = ", ".join(start.secrets)
+            warn(f"export {names} before running this: secrets are passed by name")
         return
-    # In our place, so that the terminal, signals and the exit status are the container's.
-    os.execve(chosen.program, [chosen.program, *arguments], os.environ | secrets)
+    # The engine takes our place, so that the terminal, signals and the exit status are the
+    # container's.
+    program = chosen_engine.program
+    os.execve(program, [program, *start.arguments], os.environ | start.secrets)

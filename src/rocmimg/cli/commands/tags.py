@@ -16,20 +16,17 @@ def tags(target: str, archs: tuple[str, ...], registry: str | None, as_json: boo
     from rocmimg.registry.pulling import gigabytes
 
     with TerminalProgress() as progress:
-        repository, found = published_tags(target, archs, registry, progress)
+        listing = published_tags(target, archs, registry, progress)
     if as_json:
-        show_json({"repository": repository.name, "tags": found})
-    elif not found:
-        say(f"Nothing is published in {repository.name}.")
-    else:
-        rows = [
-            (
-                e["tag"],
-                e["arch"] or "-",
-                gigabytes(e["size"]),
-                (e["created"] or "-")[:10],
-                ", ".join(f"{name} {version}" for name, version in e["versions"].items()),
-            )
-            for e in found
-        ]
-        show_table(("tag", "arch", "size", "built", "versions"), rows)
+        show_json({"repository": listing.repository.name, "tags": listing.tags})
+        return
+    if not listing.tags:
+        say(f"Nothing is published in {listing.repository.name}.")
+        return
+    rows = []
+    for entry in listing.tags:
+        created = entry["created"] or "-"
+        day = created[: len("YYYY-MM-DD")]
+        versions = ", ".join(f"{name} {version}" for name, version in entry["versions"].items())
+        rows.append((entry["tag"], entry["arch"] or "-", gigabytes(entry["size"]), day, versions))
+    show_table(("tag", "arch", "size", "built", "versions"), rows)

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from rocmimg.cli import flags
-from rocmimg.cli.shared import conclude
+from rocmimg.cli.shared import deliver_report
 from rocmimg.cli.terminal import TerminalProgress
 
 
@@ -42,4 +42,4 @@ def verify(
             skip=skip_checks,
             progress=progress,
         )
-    return conclude(image, report, as_json, junit, summary)
+    return deliver_report(image, report, as_json, junit, summary)
