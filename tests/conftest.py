@@ -1,19 +1,18 @@
+import functools
 import os
 import shutil
 import signal
 import tempfile
-from pathlib import Path
 
 import pytest
 import tomlkit
 
 from rocmimg.cli.main import main
 from rocmimg.recipe.load import load_target
-from tests.support.containers import Ran
+from tests.support.containers import Ran, tiny_project
 from tests.support.packages import Index, project_files, write_files
 from tests.support.planning import modelled, plan_on
-
-MANIFESTS = Path(__file__).parents[2] / "shared" / "manifests"
+from tests.support.scheduling import GroupScheduling
 
 
 def pytest_configure(config):
@@ -31,15 +30,12 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """Starts the longest tests first, spaced out so that each goes to another worker."""
-    longest = [
-        item
-        for item in items
-        if item.name.startswith(("test_make_images", "test_skyrl", "test_same_recipe"))
-    ]
-    for number, item in enumerate(longest):
-        items.remove(item)
-        items.insert(2 * number, item)
+    """Puts the engine tests first, so that the quick ones fill the gaps at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "engine")
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return GroupScheduling(config, log)
 
 
 @pytest.fixture
@@ -60,10 +56,9 @@ def index(monkeypatch):
 
 
 @pytest.fixture
-def manifests():
-    if not MANIFESTS.is_dir():
-        pytest.skip("upstream's manifests are not beside this checkout")
-    return MANIFESTS
+def app(tmp_path, index):
+    """Writes a tiny project, and returns what builds it: on the tiny base, unless given `base`."""
+    return functools.partial(tiny_project, tmp_path)
 
 
 @pytest.fixture

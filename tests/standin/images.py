@@ -1,4 +1,4 @@
-"""Builds the stand-in bases: CPU torch and the index's Triton, shaped like real ROCm images. They are test doubles."""
+"""Builds the stand-in bases: CPU torch and the index's Triton, shaped like real ROCm images."""
 
 import hashlib
 import os
@@ -13,7 +13,10 @@ import uv
 from tests.support.system import HOME, SUDO, apt_install, conda_create, say, succeeds
 
 HERE = Path(__file__).parent
-DEBIAN_PACKAGES = "ca-certificates,gcc,g++,libc6-dev,git,patch,clang-22,lld-22,llvm-22,clang-tools-22,libamdhip64-5"
+DEBIAN_PACKAGES = (
+    "ca-certificates,gcc,g++,libc6-dev,git,patch,"
+    "clang-22,lld-22,llvm-22,clang-tools-22,libamdhip64-5"
+)
 TORCH = {
     "3.12": [
         "python=3.12",
@@ -110,7 +113,7 @@ def ensure(name, engine="docker"):
 
 
 def ensure_shaped(name, engine, python, files, stage, settings=None, add_sources=None):
-    """Build a stand-in unless the engine has one made from today's files, the first of which is its Dockerfile."""
+    """Build a stand-in unless the engine has one from today's files. The Dockerfile is first."""
     paths = [HERE / file for file in files]
     inputs = digest(
         DEBIAN_PACKAGES, TORCH[python], settings, *(path.read_bytes() for path in paths)

@@ -1,4 +1,4 @@
-"""Builds the stand-ins that hold vLLM's or SGLang's real Python, for `make stacks`. Everything comes from the index."""
+"""Builds the stand-ins that hold vLLM's or SGLang's real Python from the index: `make stacks`."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,8 @@ from rocmimg.system.index_settings import HostSettings
 from tests.standin import images
 from tests.support.planning import modelled
 
-#: `day` is the release day, and `parent` a key of images.TORCH. Other versions are as near the real image's as can be.
+#: `day` is the release day, and `parent` a key of images.TORCH. Other versions are as near the
+#: real image's as can be.
 RELEASES = {
     "vllm-0.23.0": {
         "day": "2026-06-13",

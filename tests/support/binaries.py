@@ -24,7 +24,8 @@ def compressed(plain, version=3):
 
 
 def elf(sections=None, needed=(), machine=62, flags=0):
-    strings, dynamic = b"\0", b""
+    strings = b"\0"
+    dynamic = b""
     for name in needed:
         dynamic += struct.pack("<QQ", 1, len(strings))
         strings += name.encode() + b"\0"
@@ -32,7 +33,8 @@ def elf(sections=None, needed=(), machine=62, flags=0):
     contents[".shstrtab"] = names = b"".join(name.encode() + b"\0" for name in contents)
     body = table = b""
     for name, data in contents.items():
-        kind, where = 6 if name == ".dynamic" else 1, names.index(name.encode() + b"\0")
+        kind = 6 if name == ".dynamic" else 1
+        where = names.index(name.encode() + b"\0")
         table += struct.pack("<II16xQQI20x", where, kind, 64 + len(body), len(data), 1)
         body += data
     header = b"\x7fELF\x02\x01" + struct.pack(

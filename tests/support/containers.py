@@ -10,12 +10,18 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import tomlkit
+from uv import find_uv_bin
+
 from rocmimg.probe.checks.catalogue import CHECKS
-from tests.standin.images import tag
-from tests.support.packages import write_files
+from tests.standin import tiny
+from tests.standin.images import NAMES, tag
+from tests.support.packages import project_files, write_files
 
 ROCMIMG = [sys.executable, "-m", "rocmimg"]
 CA_BUNDLE = ssl.get_default_verify_paths().cafile
+#: Lends a container our uv.
+WITH_UV = f"--volume={find_uv_bin()}:/usr/bin/uv:ro"
 TRL_FLAGS = [
     "--arch=MI300X",
     f"--base={tag('wheels')}",
@@ -23,6 +29,25 @@ TRL_FLAGS = [
     "--network=host",
 ]
 STACK_CHECKS = [check.id for check in CHECKS if check.phase == "stack"]
+#: These fail on purpose in tests/local/test_file_checks.py, and the others in tests/engine.
+CHECKED_WITHOUT_AN_ENGINE = [
+    "torch-hip",
+    "protected-files",
+    "ownership",
+    "cuda-packages",
+    "gfx-code",
+    "lock",
+    "requirements",
+    "shadowing",
+    "seal",
+]
+SKIP_STACK_CHECKS = [f"--skip-check={check}" for check in STACK_CHECKS]
+#: Leaves the two stack checks without which an image may not be pushed.
+SKIP_OPTIONAL_CHECKS = [
+    f"--skip-check={check}"
+    for check in STACK_CHECKS
+    if check not in ("torch-hip", "triton-compile")
+]
 
 
 @dataclass
@@ -98,13 +123,25 @@ def python(image, code, *flags, **options):
     return shell(image, 'python3 -c "$CODE"', f"--env=CODE={code}", *flags, **options)
 
 
+def hash_of_torch_and_triton(image):
+    """For an image on the `wheels` stand-in. Deliberately not our own fingerprints."""
+    script = (
+        "cd /opt/venv/lib/python3.12/site-packages; "
+        "find -L torch triton -type f ! -name '*.pyc' -print0 | sort -z | xargs -0 sha256sum"
+    )
+    return shell(image, f"{script} | sha256sum")
+
+
 def new_tag():
     return f"localhost/rocmimg-test:{os.urandom(5).hex()}"
 
 
 def derive(image, *instructions, files=None, engine="docker"):
-    """An image that rocmimg did not build. A RUN can read `files` in /ctx, and reach the index."""
-    mounts = "RUN --mount=type=bind,target=/ctx --mount=type=secret,id=ca export PIP_CERT=/run/secrets/ca; "
+    """An image that rocmimg did not build. A RUN can read `files` in /ctx and reach the index."""
+    mounts = (
+        "RUN --mount=type=bind,target=/ctx --mount=type=secret,id=ca "
+        "export PIP_CERT=/run/secrets/ca; "
+    )
     lines = [
         f"FROM {image}",
         *(mounts + line[4:] if re.match(r"RUN [^-]", line) else line for line in instructions),
@@ -127,6 +164,11 @@ def only(*ids):
         for check in CHECKS
         if check.id not in ids and check.phase != "gpu"
     ]
+
+
+def unpassed(checks):
+    """The status of each check that did not pass."""
+    return {check["id"]: check["status"] for check in checks if check["status"] != "passed"}
 
 
 def verify(image, check, *flags, arch="gfx942"):
@@ -156,7 +198,15 @@ class Builder:
 
     def build(self, *flags, arch="gfx942", every_check=False, **options):
         """Leaves out the slow checks on the base's own torch and Triton, unless asked."""
-        skips = [] if every_check else [f"--skip-check={check}" for check in STACK_CHECKS]
+        skips = [] if every_check else SKIP_STACK_CHECKS
         return rocmimg(
             "build", *self.flags(arch), "-t", self.tag, "--json", *skips, *flags, **options
         )
+
+
+def tiny_project(parent, *requires, recipe=None, files=None, base=tiny.TAG, name="app", **options):
+    """Write a project, and return what builds it. `base` is an image, or a stand-in's name."""
+    folder = write_files(parent / name, project_files(name, requires, **options) | (files or {}))
+    if recipe is not None:
+        (folder / "rocmimg.toml").write_text(tomlkit.dumps(recipe))
+    return Builder(folder, tag(base) if base in NAMES else base)

@@ -1,4 +1,4 @@
-"""Starts private Docker daemons: Debian's own, and a current one with the containerd image store."""
+"""Starts private Docker daemons: Debian's own, and a current one on the containerd store."""
 
 import contextlib
 import json
@@ -20,7 +20,8 @@ from tests.support.system import (
     unpacked_from_debian,
 )
 
-#: Debian's next release. Its Docker and containerd run on the stable release's libraries, and its runc does not.
+#: Debian's next release. Its Docker and containerd run on the stable release's libraries, and its
+#: runc does not.
 CURRENT_SUITE = "forky"
 #: Before 0.36, buildx reports an id that the containerd store does not know.
 BUILDX = "docker-buildx=0.34.1"
@@ -38,7 +39,8 @@ def _install_debians():
 def _daemon(name, path, settings):
     """Gives the daemon's address. Its images stay under HOME for the next run."""
     with tempfile.TemporaryDirectory(prefix="rocmimg-", ignore_cleanup_errors=True) as run:
-        address, log = f"unix://{run}/docker.sock", HOME / f"{name}.log"
+        address = f"unix://{run}/docker.sock"
+        log = HOME / f"{name}.log"
         say(f"Starting a private Docker daemon at {address}; it logs to {log}")
         Path(run, "daemon.json").write_text(json.dumps(settings))
         command = [*SUDO, "env", f"PATH={path}", "dockerd", f"--config-file={run}/daemon.json"]
@@ -52,7 +54,7 @@ def _daemon(name, path, settings):
         ]
         command += [f"--group={os.getegid()}", f"--host={address}"]
         with log.open("w") as output:
-            # Its own process group, so that Ctrl-C lets the command clean up before the daemon goes.
+            # Its own process group, so that on Ctrl-C the command cleans up before the daemon goes.
             daemon = subprocess.Popen(command, stdout=output, stderr=output, preexec_fn=os.setpgrp)
         try:
             deadline = time.monotonic() + 90
@@ -80,7 +82,7 @@ def _client_settings():
 
 @contextlib.contextmanager
 def any_docker():
-    """Gives the variables that reach a running Docker, or else a private one from Debian's package."""
+    """Gives the variables that reach a running Docker, or else a private one from Debian."""
     if not succeeds("docker", "info"):
         _install_debians()
     variables = (
@@ -99,7 +101,7 @@ def containerd_docker():
     _install_debians()  # for runc and the client
     root = unpacked_from_debian(CURRENT_SUITE, "docker.io", "containerd")
     path = os.pathsep.join([f"{root}/usr/sbin", f"{root}/usr/bin", os.environ["PATH"]])
-    # The namespaces keep it apart from another Docker, should both find the machine's containerd running.
+    # The namespace keeps it apart from another Docker that uses the machine's containerd.
     settings = {"features": {"containerd-snapshotter": True}, "containerd-namespace": "rocmimg-dev"}
     with _daemon("docker-containerd", path, settings) as address:
         yield {"DOCKER_HOST": address, "DOCKER_CONTEXT": "", "DOCKER_CONFIG": _client_settings()}

@@ -56,7 +56,7 @@ class EngineUser:
         return json.loads(self.call("image", "inspect", image))[0]
 
     def import_tiny_base(self, name):
-        """The variable makes it an image of its own, on which no earlier build has cached a step."""
+        """The variable makes it an image of its own, on which no build has cached a step."""
         changes = [
             f"--change={line}" for line in (*tiny.SETTINGS, f"ENV TEST_RUN={os.urandom(4).hex()}")
         ]

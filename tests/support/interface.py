@@ -1,8 +1,11 @@
-"""Describes what programs rely on, as sets of plain facts. Each release's facts must stay true in every later one.
+"""Describes what programs rely on, as sets of plain facts.
+
+Each release's facts must stay true in every later one.
 
 To record a release, check it out and run this with the engines at hand:
 
-    python -m tests.support.services --everything -- python -m tests.support.interface tests/released/VERSION
+    python -m tests.support.services --everything -- \\
+        python -m tests.support.interface tests/released/VERSION
 """
 
 import inspect
@@ -152,8 +155,9 @@ def _rocm_environment(folder):
 
 
 def json_facts(folder, index):
-    """The exit code of each command that prints JSON, and the keys and types in it, on one small project."""
-    user, facts = EngineUser("docker", folder), set()
+    """The exit code of each command that prints JSON, and the keys and types in that JSON."""
+    user = EngineUser("docker", folder)
+    facts = set()
     settings = {"UV_DEFAULT_INDEX": index.url, "XDG_CONFIG_DIRS": folder / "settings"}
 
     def note(label, *arguments):
@@ -166,7 +170,8 @@ def json_facts(folder, index):
         facts.update({f"{label} exits with {ran.status}", *_shape(label, document)})
 
     index.wheel("small", "1.0")
-    base, image = user.import_tiny_base(new_tag()), new_tag()
+    base = user.import_tiny_base(new_tag())
+    image = new_tag()
     project = write_files(folder / "released", project_files("released", ["small", "torch==2.1"]))
     note("init", "init", project, f"--base={base}", "--json")
     recipe = {"base": base, "smoke": {"command": "true"}}
@@ -181,7 +186,7 @@ def json_facts(folder, index):
     note("render", "render", project, *TINY_FLAGS, "-o", "context", "--json")
     note("matrix", "matrix", project, "--arch=gfx942")
     note("build", "build", project, *TINY_FLAGS, "-t", image, "--json")
-    note("refused build", "build", project, "--arch=gfx950", "--json")
+    note("refused build", "build", project, "--arch=gfx90a", "--json")
     note("verify", "verify", image, "--json")
     note("failed verify", "verify", image, "--import=absent", "--json")
     with real_registry(folder / "registry") as host:

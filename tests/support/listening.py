@@ -5,7 +5,9 @@ from rocmimg.progress import Progress
 
 class Listener(Progress):
     def __init__(self):
-        self.steps, self.lines, self.warnings = [], [], []
+        self.steps = []
+        self.lines = []
+        self.warnings = []
 
     def step(self, text):
         self.steps.append(text)

@@ -53,7 +53,7 @@ def wheel(name, version, requires=(), files=None, python=None, tag="py3-none-any
 def project_files(
     name, requires=(), version="1.0", build_requires=(), on_build=None, dynamic=False, **tables
 ):
-    """A project for the tiny backend. `on_build` is Python that runs whenever the backend is called."""
+    """A project for the tiny backend. `on_build` is Python that runs at each call of it."""
     project = {
         "name": name,
         "version": version,
@@ -84,7 +84,8 @@ def tar_gz(files, top):
     with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
         for name, text in files.items():
             member = tarfile.TarInfo(f"{top}/{name}")
-            member.size, member.mtime = len(text.encode()), 1_700_000_000
+            member.size = len(text.encode())
+            member.mtime = 1_700_000_000
             archive.addfile(member, io.BytesIO(text.encode()))
     return buffer.getvalue()
 
@@ -97,7 +98,10 @@ class Index:
     """A PEP 691 index that notes every request."""
 
     def __init__(self, login=None):
-        self.files, self.requests, self.login, self.upload_times = {}, [], login, True
+        self.files = {}
+        self.requests = []
+        self.login = login
+        self.upload_times = True
         index = self
 
         class Handler(http.server.BaseHTTPRequestHandler):

@@ -1,4 +1,4 @@
-"""Sets up Podman: a current one for whoever runs the tests, and Podman 4 for an ordinary user without root."""
+"""Sets up a current Podman for whoever runs the tests, and Podman 4 for a user without root."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ def _present_limits():
 
 
 def _configure(home, prefix, ulimits=None):
-    """Write Podman's settings into a home folder, and return the variables that make it use them."""
+    """Write Podman's settings into a home folder, and return the variables that select them."""
     limits = f"[containers]\ndefault_ulimits = {ulimits}\n" if ulimits else ""
     (home / ".config" / "containers").mkdir(parents=True, exist_ok=True)
     (home / "containers.conf").write_text(
@@ -56,7 +56,8 @@ def any_podman():
     """The variables that reach a working Podman, or else conda-forge's."""
     if succeeds("podman", "info"):
         return {}
-    prefix, home = conda_tool("podman"), HOME / "podman"
+    prefix = conda_tool("podman")
+    home = HOME / "podman"
     variables = _configure(home, prefix, _present_limits())
     launcher = write_launcher(home / "bin" / "podman", variables, after=[f"{prefix}/bin/podman"])
     subprocess.run([launcher, "info"], check=True, stdout=subprocess.DEVNULL)
@@ -64,7 +65,7 @@ def any_podman():
 
 
 def _mounts(scratch, needed):
-    """Mount commands that add the user, and let them reach those `needed` folders that are in a private one."""
+    """Mount commands that add the user, and let them reach `needed` folders in a private one."""
     additions = {
         "passwd": f"{ROOTLESS_USER}:x:{ROOTLESS_UID}:{ROOTLESS_UID}::{scratch}/home:/bin/sh\n",
         "subuid": f"{ROOTLESS_USER}:5000000:65536\n",
@@ -73,7 +74,8 @@ def _mounts(scratch, needed):
     for name, line in additions.items():
         (scratch / name).write_text(Path("/etc", name).read_text() + line)
         yield ["--bind", scratch / name, f"/etc/{name}"]
-    # `run --ipc=host` shares this folder, which an init system would have mounted. /dev itself gains the empty folder.
+    # `run --ipc=host` shares this folder, which an init system would have mounted. /dev itself
+    # gains the empty folder.
     if not os.path.ismount("/dev/mqueue"):
         yield ["--mkdir", "--types=mqueue", "mqueue", "/dev/mqueue"]
     private = sorted(
@@ -91,12 +93,14 @@ def _mounts(scratch, needed):
 
 @contextlib.contextmanager
 def rootless_podman4():
-    """Gives the variables, and the start of a command, that run a program as a user who has Podman 4 and no root.
+    """Gives the variables and the start of a command that run a program as Podman 4's user.
 
-    The user exists only in a private mount namespace, so the machine's accounts and permissions stay as they are.
+    The user has no root, and exists only in a private mount namespace, so the machine's accounts
+    and permissions stay as they are.
     """
     apt_install("uidmap")  # runc came with Docker
-    prefix, scratch = conda_tool("podman=4.8.1"), HOME / "rootless"
+    prefix = conda_tool("podman=4.8.1")
+    scratch = HOME / "rootless"
     subprocess.run([*SUDO, "rm", "-rf", scratch], check=True)
     home = scratch / "home"
     (home / "runtime").mkdir(parents=True, mode=0o700)

@@ -5,16 +5,19 @@ import contextlib
 import http.client
 import http.server
 import json
+import os
 import socket
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import bcrypt
 
-from tests.support.packages import Server
+from tests.support.packages import Server, write_files
 
-USER, PASSWORD = "builder", "registry-password-5f3a"
+USER = "builder"
+PASSWORD = "registry-password-5f3a"
 
 
 @contextlib.contextmanager
@@ -55,12 +58,21 @@ def auth_entry(host):
     return {"auths": {host: {"auth": base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()}}}
 
 
+def logged_in(folder, host):
+    """An environment whose Docker settings hold the login, and still find buildx."""
+    write_files(folder, {"config.json": json.dumps(auth_entry(host))})
+    plugins = Path(os.environ.get("DOCKER_CONFIG", Path.home() / ".docker"), "cli-plugins")
+    if plugins.exists():
+        (folder / "cli-plugins").symlink_to(plugins)
+    return os.environ | {"DOCKER_CONFIG": str(folder)}
+
+
 @contextlib.contextmanager
 def strict_front(registry, refuse):
     """Gives HOST:PORT of a proxy for `registry`, which behaves as a hosted service does.
 
-    `refuse` is given a request's method and path and whether the registry has that path, and returns a status with
-    which to refuse it, or None.
+    `refuse` is given a request's method and path and whether the registry has that path, and
+    returns a status with which to refuse it, or None.
     """
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -97,7 +109,8 @@ def strict_front(registry, refuse):
                 headers = [("Content-Type", "application/json"), ("Content-Length", len(content))]
             else:
                 answer = self.forward(self.command, body)
-                status, content = answer.status, answer.read()
+                status = answer.status
+                content = answer.read()
                 headers = [pair for pair in answer.getheaders() if pair[0] != "Transfer-Encoding"]
             self.send_response_only(status)
             for name, value in headers:

@@ -1,7 +1,7 @@
 """Runs a command with container engines and stand-in bases at hand.
 
-A running engine is used as it is. Otherwise a private one is started, and stopped afterwards; its images stay under
-ROCMIMG_DEV_HOME for the next run.
+A running engine is used as it is. Otherwise a private one is started, and stopped afterwards; its
+images stay under ROCMIMG_DEV_HOME for the next run.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.standin import images, tiny
@@ -29,7 +28,7 @@ from tests.support.system import (
 
 @contextlib.contextmanager
 def tidying(launcher, engine):
-    """Removes the tags that the tests made. Layers and caches go too, if the engine is our private one."""
+    """Removes the tags that the tests made, and in our private engine the layers and caches."""
 
     def output(*arguments):
         return subprocess.run(
@@ -57,7 +56,7 @@ def tidying(launcher, engine):
 
 
 def provide_every_engine(stack, containerd):
-    """Start the other engines, and write a script for each of the four that runs a command with that engine."""
+    """Start the other engines, and write for each of the four a script that runs a command."""
     os.environ.update(podmans.any_podman())
     containerd = containerd or stack.enter_context(dockers.containerd_docker())
     rootless, as_user = stack.enter_context(podmans.rootless_podman4())
@@ -75,13 +74,9 @@ def provide_for_tests(stack, containerd):
         os.environ["PATH"] += f"{os.pathsep}{conda_tool(tool)}/bin"
     apt_install("git", "procps", "docker-registry", "squashfs-tools", "openssl")
     provide_every_engine(stack, containerd)
-    images.ensure("wheels")
-    with ThreadPoolExecutor(1) as pool:
-        copied = pool.submit(images.copy_to_podman, "wheels")
-        for name in images.NAMES:
-            images.ensure(name)
-        tiny.ensure()
-        copied.result()
+    for name in images.NAMES:
+        images.ensure(name)
+    tiny.ensure("docker", "podman")
     for launcher, engine in (
         ("docker", "docker"),
         ("docker-containerd", "docker"),
@@ -101,9 +96,6 @@ def main():
         choices=["containerd"],
         help="use a private, current Docker with this image store",
     )
-    parser.add_argument(
-        "--tidy", action="store_true", help="remove the command's images afterwards"
-    )
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
     HOME.mkdir(parents=True, exist_ok=True)
@@ -111,7 +103,8 @@ def main():
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
     with contextlib.ExitStack() as stack:
-        engine, containerd = "docker", None
+        engine = "docker"
+        containerd = None
         if options.store:
             containerd = stack.enter_context(dockers.containerd_docker())
             os.environ.update(containerd)
@@ -125,8 +118,6 @@ def main():
             images.ensure(name, engine)
         if options.everything:
             provide_for_tests(stack, containerd)
-        elif options.tidy:
-            stack.enter_context(tidying("env", engine))
         return subprocess.run(options.command).returncode
 
 

@@ -14,12 +14,11 @@ from rocmimg.policy import load_policy
 from rocmimg.probe.requirements import parse_all
 from rocmimg.system import storage
 from rocmimg.system.index_settings import HostSettings
-from tests.support.packages import project_files
 from tests.support.planning import modelled
 
 #: The index's release of SkyRL's router, in place of a fork's wheel on GitHub.
 ROUTER = "vllm-router==0.1.14"
-#: SkyRL's sdist has its sub-package's code, but neither its manifest nor the repository's path source for it.
+#: SkyRL's sdist has its sub-package's code, but neither its manifest nor the path source for it.
 GYM = "skyrl-gym @ file:skyrl-gym"
 GYM_MANIFEST = {
     "build-system": {"requires": ["setuptools"], "build-backend": "setuptools.build_meta"},
@@ -55,16 +54,8 @@ def skyrl_from_its_sdist(folder, **changes):
     return extending(folder, "skyrl", **changes)
 
 
-def placeholder(name, version, requires=()):
-    """Stands in for a component's repository."""
-    files = project_files(name, requires, version)
-    table = tomlkit.parse(files["pyproject.toml"])
-    del table["build-system"]
-    return files | {"pyproject.toml": tomlkit.dumps(table)}
-
-
 def inventory_from_lists(files, python, glibc, more=None):
-    """A base made of reported package lists, later ones first. Requirements are those of the index's same release."""
+    """A base made of package lists, of which later ones win. Requirements are the index's."""
     versions = {}
     for file in files:
         pins = (
@@ -74,7 +65,8 @@ def inventory_from_lists(files, python, glibc, more=None):
         )
         versions |= {canonicalize_name(name): version for name, _, version in pins}
     versions = {name: version for name, version in (versions | (more or {})).items() if version}
-    policy, settings = load_policy(), HostSettings.discover()
+    policy = load_policy()
+    settings = HostSettings.discover()
     uv = Uv(settings, modelled(python=python, glibc=glibc))
 
     def requires(name):
@@ -92,7 +84,7 @@ def inventory_from_lists(files, python, glibc, more=None):
         lines = storage.cached_json("modelled", storage.digest(pin, python), read)
         if not policy.base_only(name):
             return lines
-        # The index's serving engines are CUDA builds; the ROCm ones ask for no more than the base has.
+        # The index's serving engines are CUDA builds; the ROCm ones need only what the base has.
         return [str(need) for need in parse_all(lines) if canonicalize_name(need.name) in versions]
 
     with ThreadPoolExecutor(8) as pool:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 HOME = Path(os.environ.get("ROCMIMG_DEV_HOME", Path.home() / ".cache" / "rocmimg-dev"))
-#: A script for each engine, which runs the command that it is given with that engine and as its user.
+#: A script for each engine, which runs a command with that engine and as its user.
 LAUNCHERS = HOME / "engines"
 SUDO = [] if os.geteuid() == 0 else ["sudo"]
 
@@ -98,7 +98,7 @@ def debian_mirror():
 
 
 def unpacked_from_debian(suite, *packages):
-    """A folder with the files of another Debian suite's packages. The machine's own apt state is not touched."""
+    """A folder with the files of another Debian suite's packages. apt's own state is kept."""
     home = HOME / "tools" / "-".join(["debian", suite, *packages])
     if (home / "ready").exists():
         return home / "root"

@@ -1,4 +1,7 @@
-"""A build backend that takes milliseconds. It packs the folder named like the project, with METADATA.in as it is."""
+"""A build backend that takes milliseconds.
+
+It packs the folder named like the project, with METADATA.in as it is.
+"""
 
 import os
 import re
