@@ -1,120 +1,72 @@
-"""The seal's matrix: real pip and uv in a guarded environment, against an index of tiny "CUDA" wheels."""
+"""The seal's matrix: real pip and uv in a guarded environment, against tiny "CUDA" wheels."""
 
 import json
-import os
-import shlex
 import sys
-import sysconfig
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from uv import find_uv_bin
 
-from tests.support.binaries import bundle, elf
-from tests.support.containers import execute, only, rocmimg
-from tests.support.packages import project_files, wheel, write_files
+from tests.support.containers import only, rocmimg
+from tests.support.environments import BUILDS, FakeEnvironment
+from tests.support.packages import Index, project_files, write_files
 
-UV = find_uv_bin()
-ROCM = {
-    "torch": ("2.13.0+rocm7.2", ["triton-rocm==3.7.1"], "torch"),
-    "triton-rocm": ("3.7.1", [], "triton"),
-    "torchvision": ("0.28.0+rocm7.2", ["torch"], "torchvision"),
-    "flash-attn": ("2.8.3", ["torch"], "flash_attn"),
+CUDA = {
+    "torch": ["2.12.0", "2.13.0", "2.16.0"],
+    "triton": ["3.7.1", "3.9.0"],
+    "torchvision": ["0.29.0"],
+    "torchaudio": ["2.11.0"],
+    "vllm": ["0.35.0"],
+    "flash-attn": ["2.8.3", "2.9.0"],
 }
-BUILDS = "import torch, triton, torchvision, flash_attn as f; print({m.BUILD for m in (torch, triton, torchvision, f)})"
+TORCH_WHEEL = "torch-2.16.0-py3-none-any.whl"
 
 
-class Environment:
-    def __init__(self, folder, index):
-        self.folder, self.venv = folder, folder / "venv"
-        hidden = ("PIP_", "UV_", "PYTHON", "XDG_CONFIG")
-        self.env = {
-            name: value for name, value in os.environ.items() if not name.startswith(hidden)
-        } | {
-            "PATH": f"{self.venv}/bin:{Path(UV).parent}:{os.environ['PATH']}",
-            "VIRTUAL_ENV": str(self.venv),
-            "XDG_CONFIG_DIRS": str(folder / "etc"),
-            "XDG_CONFIG_HOME": str(folder / "home"),
-            "UV_DEFAULT_INDEX": index.url,
-            "UV_CACHE_DIR": str(folder / "uv-cache"),
-            "UV_LINK_MODE": "copy",
-            "PIP_INDEX_URL": index.url,
-            "PIP_EXTRA_INDEX_URL": index.url,
-            "PIP_NO_CACHE_DIR": "1",
-            "PIP_DISABLE_PIP_VERSION_CHECK": "1",
-        }
-        self.run(f"uv venv --python {sys.executable} {self.venv}")
-        for name, (version, requires, module) in ROCM.items():
-            files = {f"{module}/__init__.py": "BUILD = 'rocm'\n"}
-            if name == "torch":
-                files["torch/version.py"] = "hip = '7.2'\n"
-                files["torch/lib/libtorch_hip.so"] = elf({".hip_fatbin": bundle("gfx942")})
-            write_files(folder / "base", dict([wheel(name, version, requires, files)]))
-        self.run(f"uv pip install --no-index --find-links base {' '.join(ROCM)}")
-        self.site = next(self.venv.glob("lib/*/site-packages"))
-        for path in Path(sysconfig.get_path("purelib")).glob("pip*"):
-            (self.site / path.name).symlink_to(path)
-
-    def run(self, command, status=0, cwd=".", **variables):
-        words = shlex.split(command)
-        words[:1] = ["python", "-m", "pip"] if words[0] == "pip" else words[:1]
-        return execute(*words, env=self.env | variables, cwd=self.folder / cwd, status=status)
-
-    def rocmimg(self, *arguments, **options):
-        return rocmimg(*arguments, env=self.env, cwd=self.folder / "mine", **options)
-
-    @property
-    def is_intact(self):
-        return self.run(f'python -c "{BUILDS}"', status=None).out == "{'rocm'}\n"
-
-    def files(self):
-        paths = [*self.venv.rglob("*"), *self.folder.glob("etc/**/*")]
-        return {
-            path: path.is_file() and path.read_bytes()
-            for path in paths
-            if "__pycache__" not in path.parts
-        }
-
-
-@pytest.fixture
-def unsealed(tmp_path, index):
-    cuda = {
-        "torch": ["2.12.0", "2.13.0", "2.16.0"],
-        "triton": ["3.7.1", "3.9.0"],
-        "torchvision": ["0.29.0"],
-    }
-    cuda |= {"torchaudio": ["2.11.0"], "vllm": ["0.35.0"], "flash-attn": ["2.8.3", "2.9.0"]}
-    for name, versions in cuda.items():
+@pytest.fixture(scope="module")
+def cuda_index():
+    index = Index()
+    for name, versions in CUDA.items():
+        requires = {"torch": ["triton"], "triton": []}.get(name, ["torch"])
+        files = {f"{name.replace('-', '_')}/__init__.py": "BUILD = 'cuda'\n"}
         for version in versions:
-            files = {f"{name.replace('-', '_')}/__init__.py": "BUILD = 'cuda'\n"}
-            index.wheel(
-                name, version, {"torch": ["triton"], "triton": []}.get(name, ["torch"]), files=files
-            )
+            index.wheel(name, version, requires, files=files)
     index.wheel("liger-kernel", "1.0", ["torch", "triton>=2.3"])
     index.wheel("exact", "1.0", ["triton==3.7.1"])
     index.wheel("plain", "1.0")
     index.sdist(
         "compiled", build_requires=["torch"], on_build="import torch; assert torch.BUILD == 'rocm'"
     )
-    write_files(
-        tmp_path, {"torch-2.16.0-py3-none-any.whl": index.files["torch-2.16.0-py3-none-any.whl"][1]}
-    )
+    yield index
+    index.close()
+
+
+@pytest.fixture(scope="module")
+def restore(tmp_path_factory, cuda_index):
+    """Makes the environment and seals it, once. Gives a way back to each of the two states."""
+    folder = tmp_path_factory.mktemp("seal")
+    live = write_files(folder / "live", {TORCH_WHEEL: cuda_index.files[TORCH_WHEEL][1]})
     dev = {"optional-dependencies": {"dev": ["liger-kernel"]}}
-    write_files(
-        tmp_path / "mine",
-        project_files("mine", ["torch==2.13.0", 'liger-kernel; extra == "dev"'], project=dev),
-    )
-    write_files(tmp_path / "other", project_files("other", ["torch==2.12.0"]))
-    return Environment(tmp_path, index)
+    mine = project_files("mine", ["torch==2.13.0", 'liger-kernel; extra == "dev"'], project=dev)
+    write_files(live / "mine", mine)
+    write_files(live / "other", project_files("other", ["torch==2.12.0"]))
+    environment = FakeEnvironment(live, cuda_index)
+    unsealed = environment.save(folder / "unsealed")
+    environment.rocmimg("guard")
+    return SimpleNamespace(unsealed=unsealed, sealed=environment.save(folder / "sealed"))
 
 
 @pytest.fixture
-def sealed(unsealed):
-    unsealed.rocmimg("guard")
-    return unsealed
+def unsealed(restore):
+    return restore.unsealed()
 
 
-OK, REFUSED = True, False
+@pytest.fixture
+def sealed(restore):
+    return restore.sealed()
+
+
+OK = "installed"
+REFUSED = "refused"
 MATRIX = {
     "liger-kernel": OK,
     "exact": OK,
@@ -135,10 +87,12 @@ MATRIX = {
 
 
 @pytest.mark.parametrize("tool", ["pip", "uv pip"])
-@pytest.mark.parametrize(("arguments", "succeeds"), MATRIX.items())
-def test_install(sealed, tool, arguments, succeeds):
+@pytest.mark.parametrize(("arguments", "wanted"), MATRIX.items())
+def test_install(sealed, tool, arguments, wanted):
     ran = sealed.run(f"{tool} install {arguments}", status=None)
-    assert (ran.status == 0, sealed.is_intact) == (succeeds, True), ran
+    outcome = REFUSED if ran.status else OK
+    assert outcome == wanted, ran
+    assert sealed.is_intact
 
 
 @pytest.mark.parametrize("tool", ["pip", "uv pip"])
@@ -250,7 +204,8 @@ def test_undo_keeps_a_file_that_was_edited_since(sealed):
 
 
 def test_guard_sets_a_linked_file_aside_and_undo_links_it_again(unsealed):
-    shared, link = unsealed.folder / "dotfiles-pip.conf", unsealed.venv / "pip.conf"
+    shared = unsealed.folder / "dotfiles-pip.conf"
+    link = unsealed.venv / "pip.conf"
     shared.write_text("[global]\ntimeout = 5\n")
     link.unlink(missing_ok=True)
     link.symlink_to(shared)
