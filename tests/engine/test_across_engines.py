@@ -15,11 +15,10 @@ def test_lock_on_a_local_base_holds_in_both_docker_stores_and_podman(tmp_path, i
     first, *others = (
         EngineUser(name, tmp_path) for name in ("docker", "docker-containerd", "podman")
     )
-    base, project = (
-        first.import_tiny_base(new_tag()),
-        write_files(tmp_path / "app", project_files("app")),
-    )
-    flags, lock = [project, "--arch=gfx942", f"--base={base}"], project / "app-gfx942.lock"
+    base = first.import_tiny_base(new_tag())
+    project = write_files(tmp_path / "app", project_files("app"))
+    flags = [project, "--arch=gfx942", f"--base={base}"]
+    lock = project / "app-gfx942.lock"
     first.rocmimg("lock", *flags)
     first.call("save", "--output=base.tar", base)
     for other in others:
@@ -44,7 +43,8 @@ def test_podman_under_selinux_gets_a_labelled_context_and_the_project_is_left_al
     tmp_path, index
 ):
     """The labels are real. No policy is loaded to enforce them."""
-    podman, disk = EngineUser("podman", tmp_path), write_files(tmp_path / "disk", {"data": ""})
+    podman = EngineUser("podman", tmp_path)
+    disk = write_files(tmp_path / "disk", {"data": ""})
     project = write_files(tmp_path / "app", project_files("app"))
     (project / "link").symlink_to(disk)
     host = write_files(tmp_path / "host", {"sys/fs/selinux/enforce": "1"})
@@ -61,8 +61,9 @@ def test_podman_under_selinux_gets_a_labelled_context_and_the_project_is_left_al
 
 
 def test_workflow_removes_only_the_images_that_a_job_brought(tmp_path):
-    """Other tests use the engine meanwhile, so the script's `docker` is one that lists only this test's images."""
-    docker, mark = EngineUser("docker-containerd", tmp_path), f"job={os.urandom(4).hex()}"
+    """Other tests use the engine meanwhile, so the script's `docker` lists only this one's."""
+    docker = EngineUser("docker-containerd", tmp_path)
+    mark = f"job={os.urandom(4).hex()}"
     real = docker.execute("sh", "-c", "command -v docker").out.strip()
     narrowed = f'#!/bin/sh\n[ "$2" = ls ] && set -- "$@" --filter=label={mark}\nexec {real} "$@"\n'
     (write_files(tmp_path, {"bin/docker": narrowed}) / "bin/docker").chmod(0o755)

@@ -1,14 +1,13 @@
 """Builds on awkward bases, and what still holds in the finished image."""
 
-import json
+from importlib.metadata import files
 
 import pytest
-from uv import find_uv_bin
 
+from tests.standin import tiny
 from tests.standin.images import tag
-from tests.support.containers import CA_BUNDLE, derive, inspect, only, python, rocmimg, shell
+from tests.support.containers import WITH_UV, derive, inspect, only, python, rocmimg, shell
 
-ONLINE = [f"--volume={CA_BUNDLE}:/ca:ro", "--env=SSL_CERT_FILE=/ca", "--env=PIP_CERT=/ca"]
 MEDDLE = "import pathlib, triton; pathlib.Path(triton.__file__).write_text('')"
 
 
@@ -20,12 +19,13 @@ def assert_seal_holds(image, index, *flags):
     for name in ("torch", "triton", "torchvision", "cupy-cuda12x"):
         index.wheel(name, "99.0")
     attempts = "; ".join(
-        f"{tool} install -qU torch triton torchvision; if {tool} install cupy-cuda12x; then exit 9; fi"
+        f"{tool} install -qU torch triton torchvision; "
+        f"if {tool} install cupy-cuda12x; then exit 9; fi"
         for tool in ("pip", "uv pip")
     )
 
     tools = [
-        f"--volume={find_uv_bin()}:/usr/bin/uv:ro",
+        WITH_UV,
         "--env=PIP_BREAK_SYSTEM_PACKAGES=1",
         "--env=UV_BREAK_SYSTEM_PACKAGES=1",
     ]
@@ -51,7 +51,8 @@ def test_inventory_sees_every_kind_of_package():
         "torch": "wheel",
     }
     assert set(kinds) | {"tilelang"} <= set(found["protected"])
-    assert (dists["tilelang"]["rocm"], dists["torch"]["targets"]) == (True, ["gfx942", "gfx950"])
+    assert dists["tilelang"]["rocm"]
+    assert dists["torch"]["targets"] == ["gfx942", "gfx950"]
     assert [item["package"] for item in found["breaks"]] == ["xgrammar"]
     assert (found["rocm"], found["hip"]) == ("7.2.0", "7.2.53211")
 
@@ -73,7 +74,7 @@ def test_sglang_like_base(app, index):
     recipe = {
         "unset": ["NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN"],
         "build-env": {"ONLY_FOR_BUILDS": "1"},
-        "imports": ["sgl_kernel"],
+        "imports": ["sglang", "sgl_kernel", "mori"],
     }
     project = app(
         "trainer",
@@ -86,7 +87,8 @@ def test_sglang_like_base(app, index):
         project.build().checks["requirements"]["detail"] == "no new break (1 inherited, 0 declared)"
     )
     assert ".egg/" in python(project.tag, "import sgl_kernel; print(sgl_kernel.__file__)")
-    show = "import os; print([os.environ.get(n) for n in ('NVTE_FLASH_ATTN', 'NVTE_FUSED_ATTN', 'ONLY_FOR_BUILDS')])"
+    names = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "ONLY_FOR_BUILDS")
+    show = f"import os; print([os.environ.get(name) for name in {names}])"
     assert python(project.tag, show) == "[None, None, None]"
     assert python(project.tag, show, "--env=NVTE_FLASH_ATTN=1") == "['1', None, None]"
     assert_seal_holds(project.tag, index)
@@ -117,32 +119,43 @@ def test_vllm_like_base(app, index):
     assert_seal_holds(project.tag, index, "--env=UV_SYSTEM_PYTHON=1")
 
 
+def tiny_base_with_pip(*instructions):
+    pip = {f"pip/{file}": file.read_binary() for file in files("pip") if file.parts[0] != ".."}
+    launcher = "printf '#!/bin/sh\\nexec python -m pip \"$@\"' > /usr/bin/pip"
+    copy = f"RUN cp -r /ctx/pip/* {tiny.SITE}; {launcher}; chmod +x /usr/bin/pip"
+    return derive(tiny.TAG, copy, *instructions, files=pip)
+
+
 def test_base_with_a_user_and_its_own_uv_settings(app, index):
-    settings = (
-        "RUN useradd -m trainer; printf '# theirs\\n[pip]\\nstrict = false\\n' > /etc/theirs.toml"
+    base = tiny_base_with_pip(
+        "RUN echo trainer:x:1000:1000::/home/trainer:/bin/sh >> /etc/passwd",
+        "RUN printf '# theirs\\n[pip]\\nstrict = false\\n' > /etc/theirs.toml",
+        "ENV UV_CONFIG_FILE=/etc/theirs.toml",
+        "USER trainer",
     )
-    project = app(
-        base=derive(tag("pytorch"), settings, "ENV UV_CONFIG_FILE=/etc/theirs.toml", "USER trainer")
-    )
+    project = app(base=base)
     project.build()
     assert shell(project.tag, "touch notes && whoami && head -1 /etc/theirs.toml").split("\n") == [
         "trainer",
         "# theirs",
     ]
-    assert_seal_holds(project.tag, index, "--user=0")
+    assert_seal_holds(project.tag, index, "--user=0", "--env=UV_SYSTEM_PYTHON=1")
 
 
 def test_sdist_and_project_build_against_the_bases_torch(app, index):
     index.wheel("torch", "2.10.0")
     uses_torch = {
         "build_requires": ["torch==2.10.0"],
-        "on_build": "import os, torch; assert torch.version.hip and os.environ['AITER_USE_SYSTEM_TRITON'] == '1'",
+        "on_build": (
+            "import os, torch; assert torch.version.hip; "
+            "assert os.environ['AITER_USE_SYSTEM_TRITON'] == '1'"
+        ),
     }
     index.sdist("conv", dynamic=True, **uses_torch)
     project = app("conv", recipe={"imports": ["conv", "app"]}, **uses_torch)
     project.build()
     assert not index.downloads("torch")
-    assert "tiny" not in shell(project.tag, "pip list")
+    assert "tiny" not in shell(project.tag, "uv pip list --system", WITH_UV)
 
 
 @pytest.mark.parametrize("culprit", ["dependency", "project"])
@@ -150,27 +163,4 @@ def test_step_that_changes_triton_fails_and_is_named(app, index, culprit):
     index.sdist("meddler", on_build=MEDDLE)
     ran = (app("meddler") if culprit == "dependency" else app(on_build=MEDDLE)).build(status=1)
     step = "Building meddler" if culprit == "dependency" else "Installing app"
-    assert f"{step}: this step changed 1 file(s) of the protected package triton-rocm" in ran.err
-
-
-def test_everyday_commands_work_in_the_sealed_trl_image(trl):
-
-    script = (
-        "pip uninstall -qy liger-kernel; pip install -q liger-kernel; pip install -qe .; "
-        "uv run -q --active --no-sync python -c 'import trl, triton'; "
-        "rocmimg-check --json " + " ".join(only("protected-files", "ownership", "seal"))
-    )
-    report = json.loads(
-        shell(
-            trl["image"],
-            script,
-            *ONLINE,
-            f"--volume={find_uv_bin()}:/usr/bin/uv:ro",
-            network="host",
-        )
-    )
-    assert {check["id"] for check in report["checks"] if check["status"] == "passed"} == {
-        "protected-files",
-        "ownership",
-        "seal",
-    }
+    assert f"{step}: this step changed 1 file(s) of the protected package triton" in ran.err

@@ -1,4 +1,4 @@
-"""What every engine must do, on a tiny base: Docker with either image store, Podman, and rootless Podman 4."""
+"""What every engine must do: Docker with either image store, Podman, and rootless Podman 4."""
 
 import json
 import os
@@ -26,13 +26,15 @@ def steps_that_ran(image):
 @pytest.fixture(scope="module")
 def shop(user):
     """A built project with a dependency and a component, and a registry to send it to."""
-    index, name = Index(), f"app{os.urandom(3).hex()}"
+    index = Index()
+    name = f"app{os.urandom(3).hex()}"
     index.wheel("small", "1.0")
     write_files(user.folder / "part", project_files("part"))
     recipe = {"exclude-newer": "2026-07-22", "imports": [name, "small", "part"]}
     recipe["components"] = [{"name": "part", "path": "../part"}]
     files = project_files(name, ["small", "torch==2.1"]) | {"rocmimg.toml": tomlkit.dumps(recipe)}
-    project, base = write_files(user.folder / name, files), user.import_tiny_base(new_tag())
+    project = write_files(user.folder / name, files)
+    base = user.import_tiny_base(new_tag())
 
     def rocmimg(command, *flags, base=base, **options):
         options = {"UV_DEFAULT_INDEX": index.url} | options
@@ -145,7 +147,8 @@ def locked_base(shop, base, lock):
 
 
 def test_base_that_was_loaded_rather_than_pulled(user, shop):
-    base, lock = f"{shop.registry}/team/base:dev", user.folder / "loaded.lock"
+    base = f"{shop.registry}/team/base:dev"
+    lock = user.folder / "loaded.lock"
     user.call("tag", shop.base, base)
     user.call("save", "--output=base.tar", base)
     user.call("rmi", base)
@@ -166,9 +169,8 @@ def test_pulled_base_keeps_its_digest_when_its_registry_is_down(user, shop):
         user.call("rmi", base)
         user.call("pull", base)
         digest = execute("crane", "digest", base).out.strip()
-        if (
-            user.program == "podman"
-        ):  # it lists a digest of its own too, and only the registry can tell them apart
+        # Podman lists a digest of its own too, and only the registry can tell them apart.
+        if user.program == "podman":
             locked_base(shop, base, user.folder / "earlier.lock")
     ran = shop.rocmimg("build", "--push", f"--registry={shop.registry}/mirrored", base=base)
     assert f"cannot look up {base}" in ran.err
@@ -177,8 +179,9 @@ def test_pulled_base_keeps_its_digest_when_its_registry_is_down(user, shop):
 
 
 def test_host_that_prefers_another_platform(user, shop):
-    """As on Apple silicon. Podman has no such variable, so there this shows that an index is pulled at all."""
-    single, base = f"{shop.registry}/single:1", f"{shop.registry}/index:1"
+    """As on Apple silicon. Podman has no such variable, so there an index is merely pulled."""
+    single = f"{shop.registry}/single:1"
+    base = f"{shop.registry}/index:1"
     user.call("tag", shop.base, single)
     user.call("push", single)
     user.call("rmi", single)
@@ -197,7 +200,8 @@ def test_host_that_prefers_another_platform(user, shop):
 
 
 def test_image_for_another_platform_is_named_as_such(user, shop):
-    single, base = f"{shop.registry}/arm:single", f"{shop.registry}/arm:index"
+    single = f"{shop.registry}/arm:single"
+    base = f"{shop.registry}/arm:index"
     execute(
         "crane",
         "append",

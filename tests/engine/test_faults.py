@@ -1,4 +1,4 @@
-"""Trouble around the build: each kind gets its exit code and a next step, and the next run works."""
+"""Trouble around the build: each kind gets its exit code and a next step."""
 
 import os
 import socket
@@ -12,10 +12,8 @@ from tests.support.containers import ROCMIMG, docker, rocmimg, shell
 def test_engine_that_is_missing_or_stopped(app, tmp_path):
     project = app()
     missing = project.build(env=os.environ | {"PATH": str(tmp_path)}, status=4)
-    assert all(
-        words in missing.err
-        for words in ("docker: not installed", "podman: not installed", "next: Install")
-    )
+    for words in ("docker: not installed", "podman: not installed", "next: Install"):
+        assert words in missing.err
     stopped = project.build(
         "--engine=docker", env=os.environ | {"DOCKER_HOST": f"unix://{tmp_path}/none"}, status=4
     )
@@ -23,10 +21,11 @@ def test_engine_that_is_missing_or_stopped(app, tmp_path):
 
 
 class Relay:
-    """Stands between the client and the daemon, so that the daemon can vanish without anyone's being killed."""
+    """Stands between the client and the daemon, so that the daemon can vanish unharmed."""
 
     def __init__(self, path, target):
-        self.listener, self.open = socket.socket(socket.AF_UNIX), []
+        self.listener = socket.socket(socket.AF_UNIX)
+        self.open = []
         self.listener.bind(str(path))
         self.listener.listen()
         threading.Thread(target=self.serve, args=(target,), daemon=True).start()
@@ -72,15 +71,9 @@ def test_engine_that_dies_mid_build(app, tmp_path_factory):
         assert any("now waiting" in line for line in build.stderr)
         relay.cut()
         rest = build.stderr.read()
-    assert (
-        build.returncode,
-        "the engine stopped during the build" in rest,
-        "next: Start it" in rest,
-    ) == (
-        4,
-        True,
-        True,
-    )
+    assert build.returncode == 4
+    assert "the engine stopped during the build" in rest
+    assert "next: Start it" in rest
 
 
 def test_index_that_goes_down_between_lock_and_build(app, index, monkeypatch):
@@ -106,10 +99,8 @@ def test_disk_that_fills_in_a_step(app):
 
 def test_two_builds_at_once_then_a_damaged_cache(app, index, tmp_path):
     index.wheel("small", "1.0")
-    project, env = (
-        app("small", recipe={"imports": ["small"]}),
-        os.environ | {"ROCMIMG_CACHE_DIR": str(tmp_path / "cache")},
-    )
+    project = app("small", recipe={"imports": ["small"]})
+    env = os.environ | {"ROCMIMG_CACHE_DIR": str(tmp_path / "cache")}
     with ThreadPoolExecutor(2) as pool:
         ids = {
             ran.json["images"][0]["id"]

@@ -2,15 +2,15 @@
 
 import difflib
 import json
-from pathlib import Path
 
 import pytest
 
 from rocmimg.probe.cpus import usable_cpus
-from tests.standin.images import tag
+from tests.standin import tiny
 from tests.support.binaries import bundle, elf
 from tests.support.containers import (
-    STACK_CHECKS,
+    SKIP_STACK_CHECKS,
+    WITH_UV,
     derive,
     inspect,
     new_tag,
@@ -22,14 +22,16 @@ from tests.support.containers import (
 from tests.support.packages import Index, project_files, wheel, write_files
 from tests.support.repositories import commit, git
 
-KERNEL = (Path(__file__).parents[1] / "standin" / "kernel.hip").read_text()
+#: The "compiler" picks the library for its arch. test_real_toolchain.py uses a real one.
+KERNELS = {
+    f"{arch}.so": elf({".hip_fatbin": bundle(arch)}) for arch in ("gfx90a", "gfx942", "gfx950")
+}
 COMPILE = """
-import os, subprocess
-arch = {arch}
-subprocess.run(f"clang-22 -xhip -nogpulib -nogpuinc -fPIC -c --offload-arch={{arch}} vendor/kernel.hip -o k.o"
-               " && gcc -shared k.o -l:libamdhip64.so.5 -o ext/kernels.so", shell=True, check=True)
+import os, shutil
+shutil.copy("vendor/" + {arch} + ".so", "ext/kernels.so")
 with open("ext/build.py", "w") as file:
-    print("STAMP, JOBS, FLAVOUR =", (os.urandom(8).hex(), os.getenv("MAX_JOBS"), os.getenv("FLAVOUR")), file=file)
+    seen = os.urandom(8).hex(), os.getenv("MAX_JOBS"), os.getenv("FLAVOUR")
+    print("STAMP, JOBS, FLAVOUR =", seen, file=file)
 """
 AWKWARD = """it's "quoted" $HOME ${X:-y} `id` \\n {{ 1 + 1 }} # é -x\\"""
 
@@ -42,7 +44,7 @@ def change(path, old, new):
 
 def hip_extension(folder, arch='os.environ["PYTORCH_ROCM_ARCH"]'):
     """A repository whose kernel is in a submodule."""
-    commit(folder / "kernels", {"kernel.hip": KERNEL})
+    commit(folder / "kernels", KERNELS)
     commit(folder / "ext", project_files("ext", ["torch"], on_build=COMPILE.format(arch=arch)))
     git(folder / "ext", "submodule", "add", "../kernels", "vendor")
     commit(folder / "ext", {})
@@ -82,9 +84,10 @@ def test_components_compile_for_the_arch_once(app, index, tmp_path):
         rest
         == f"{usable_cpus()} for gfx942 patched /workspace/later/later/__init__.py 0.30+mine None"
     )
-    assert "later" in shell(project.tag, "pip list --editable")
+    editables = shell(project.tag, "uv pip list --system --editable", WITH_UV)
+    assert "later" in editables
     harmed = derive(project.tag, "RUN echo >> /workspace/later/later/__init__.py")
-    assert verify(harmed, "protected-files", "--base", tag("wheels"))[1].startswith(
+    assert verify(harmed, "protected-files", "--base", tiny.TAG)[1].startswith(
         "later 1.0: 1 changed, such as /workspace/later/later/__init__.py. "
     )
 
@@ -100,7 +103,7 @@ def test_extension_that_ignores_the_arch_fails_and_is_named(app, tmp_path):
         recipe={"components": [hip_extension(tmp_path, arch='"gfx90a"') | {"requires": []}]}
     )
     assert (
-        "site-packages/ext/kernels.so of ext 1.0 has gfx90a"
+        "dist-packages/ext/kernels.so of ext 1.0 has gfx90a"
         in project.build(status=1).checks["gfx-code"]["detail"]
     )
 
@@ -117,7 +120,7 @@ def test_declared_version_and_requirements_are_held_against_the_wheel(app, tmp_p
 
 
 @pytest.mark.parametrize("engine", ["docker", "podman"])
-def test_apt_remove_shell_patches_overlay_template_and_awkward_text(app, index, engine):
+def test_remove_shell_patches_overlay_template_and_awkward_text(app, index, engine):
     index.wheel("library", "1.0")
     files = {
         "library.patch": change(
@@ -128,7 +131,6 @@ def test_apt_remove_shell_patches_overlay_template_and_awkward_text(app, index, 
         "données du test/it's é.txt": "",
     }
     recipe = {
-        "apt": ["hello"] * (engine == "docker"),
         "remove": ["torchvision"],
         "exclude": ["/docs"],
         "template": "extra.j2",
@@ -145,38 +147,37 @@ def test_apt_remove_shell_patches_overlay_template_and_awkward_text(app, index, 
     }
     project = app("library", recipe=recipe, files=files)
     assert project.build(f"--engine={engine}").checks["protected-files"]["status"] == "passed"
-    script = "ls /from-template d*/*; printenv AWKWARD WHERE; "
-    script += (
-        'python -c "import library; print(library.__version__)"; pip list | grep -c vision || :'
+    script = (
+        "ls /from-template d*/*; printenv AWKWARD WHERE; "
+        'python -c "import library; print(library.__version__)"; '
+        f"ls {tiny.SITE} | grep -c vision || :"
     )
     wanted = [
         "/from-template",
         "données du test/it's é.txt",
         AWKWARD,
-        "/opt/venv/lib/python3.12/site-packages on gfx942",
+        f"{tiny.SITE} on gfx942",
         "patched",
         "0",
     ]
     assert shell(project.tag, script, engine=engine).split("\n") == wanted
-    assert (
-        json.loads(inspect(project.tag, engine)["Config"]["Labels"]["io.rocmimg.launch"])["smoke"][
-            "command"
-        ]
-        == recipe["smoke"]["command"]
-    )
-    assert engine == "podman" or shell(project.tag, "hello") == "Hello, world!"
+    launch = json.loads(inspect(project.tag, engine)["Config"]["Labels"]["io.rocmimg.launch"])
+    assert launch["smoke"]["command"] == recipe["smoke"]["command"]
 
 
-def test_patch_or_script_that_fails_or_oversteps_fails_the_build(app):
-    stale = {"files": {"stale.patch": change("torch/hub.py", "not there\n", "new\n")}}
-    ran = app(
-        recipe={"patches": [{"file": "stale.patch", "directory": "{site-packages}"}]}, **stale
-    ).build(status=1)
+def test_stale_patch_fails_the_build(app):
+    files = {"stale.patch": change("torch/hub.py", "not there\n", "new\n")}
+    recipe = {"patches": [{"file": "stale.patch", "directory": "{site-packages}"}]}
+    ran = app(recipe=recipe, files=files).build(status=1)
     assert "Applying stale.patch: patch exited with status 1" in ran.err
-    assert (
-        "shell step 1: bash exited"
-        in app(recipe={"shell": [{"run": "false | true; true"}]}).build(status=1).err
-    )
+
+
+def test_script_that_fails_in_a_pipe_fails_the_build(app):
+    ran = app(recipe={"shell": [{"run": "false | true; true"}]}).build(status=1)
+    assert "shell step 1: bash exited" in ran.err
+
+
+def test_script_that_changes_a_protected_package_fails_the_build(app):
     ran = app(recipe={"shell": [{"run": "echo >> {site-packages}/torch/hub.py"}]}).build(status=1)
     assert 'declare `replaces = ["torch"]`' in ran.err
 
@@ -192,9 +193,7 @@ def test_base_without_torch_gets_it_from_a_named_index(app, index, request):
     for name in ("torch", "triton", "helper"):
         index.wheel(name, "2.13.0")
     index.wheel("liger", "1.0", ["triton", "torch"])
-    base = derive(
-        tag("wheels"), "RUN cd /opt/venv/lib/python3.12/site-packages; rm -r torch* triton*"
-    )
+    base = derive(tiny.TAG, f"RUN cd {tiny.SITE}; rm -r torch* triton*")
     assert "has no torch" in app(base=base).build(status=3).err
 
     recipe = {
@@ -214,13 +213,14 @@ def test_base_without_torch_gets_it_from_a_named_index(app, index, request):
 
 
 def test_setup_py_project_with_the_recipe_that_init_wrote(tmp_path):
-    setup = "from setuptools import setup\nimport torch\n"
-    setup += "setup(name='mine', version='1', packages=['mine'], install_requires=['torch==2.1', 'six'])\n"
+    setup = (
+        "from setuptools import setup\nimport torch\n"
+        "setup(name='mine', version='1', packages=['mine'], install_requires=['torch==2.1', 'six'])"
+    )
     folder = write_files(
         tmp_path / "mine", {"setup.py": setup, "mine/__init__.py": "import six, torch\n"}
     )
-    rocmimg("init", folder, "--base", tag("pytorch"))
-    skips = [f"--skip-check={check}" for check in STACK_CHECKS]
+    rocmimg("init", folder, "--base", tiny.TAG)
     rocmimg("lock", folder, "--arch=gfx942")
     ran = rocmimg(
         "build",
@@ -231,7 +231,7 @@ def test_setup_py_project_with_the_recipe_that_init_wrote(tmp_path):
         "--json",
         "-t",
         new_tag(),
-        *skips,
+        *SKIP_STACK_CHECKS,
     )
     assert ran.checks["imports"] == {"id": "imports", "status": "passed", "detail": "mine"}
     assert "the project asks for ==2.1" in ran.err

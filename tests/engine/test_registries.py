@@ -18,7 +18,7 @@ def registry(tmp_path):
 
 @pytest.fixture
 def publish(tmp_path, index, request):
-    """Builds and pushes a project with the given version. By default on the containerd store, which exports caches."""
+    """Builds and pushes a version. By default on the containerd store, which exports caches."""
     user = EngineUser(getattr(request, "param", "docker-containerd"), tmp_path)
     base = user.import_tiny_base(new_tag())
 
@@ -74,7 +74,8 @@ def test_repository_whose_tags_are_immutable(registry, publish):
 
 def test_tags_leaves_out_buildkits_caches(registry, publish, cli):
     for version, kind in (("1.0", "false"), ("2.0", "true")):
-        cache = f"--cache-to=type=registry,ref={registry}/app:cache-{kind},image-manifest={kind},oci-mediatypes=true"
+        target = f"type=registry,ref={registry}/app:cache-{kind}"
+        cache = f"--cache-to={target},image-manifest={kind},oci-mediatypes=true"
         publish(registry, cache, version=version)
     assert {"cache-false", "cache-true"} <= set(
         execute("crane", "ls", f"{registry}/app").out.split()
@@ -87,7 +88,8 @@ def test_tags_leaves_out_buildkits_caches(registry, publish, cli):
 
 def make_certificate(folder, name):
     """Self-signed, so that it is its own authority."""
-    key, certificate = folder / f"{name}.key", folder / f"{name}.pem"
+    key = folder / f"{name}.key"
+    certificate = folder / f"{name}.pem"
     options = [
         "-newkey",
         "ec",

@@ -1,9 +1,8 @@
-"""From `make images` to a running container, through a real registry."""
+"""Pushing, exporting and running. test_publishing.py follows `make images` from end to end."""
 
 import json
 import os
 import shlex
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,183 +12,21 @@ import yaml
 from rocmimg.engine import find_engine
 from rocmimg.errors import InputError
 from rocmimg.inspection.reports import read_image_report
-from tests.standin.images import tag
+from tests.standin import tiny
 from tests.support.containers import (
+    SKIP_OPTIONAL_CHECKS,
     STACK_CHECKS,
     derive,
     docker,
     execute,
     inspect,
-    only,
     rocmimg,
     shell,
-    tags,
 )
-from tests.support.hosts import gpu_host
 from tests.support.packages import Index, write_files
 from tests.support.registry import PASSWORD, auth_entry, real_registry
 
 ROOT = Path(__file__).parents[2]
-OPTIONAL_CHECKS = [
-    f"--skip-check={check}"
-    for check in STACK_CHECKS
-    if check not in ("torch-hip", "triton-compile")
-]
-
-
-def logged_in(folder, host):
-    """An environment whose Docker settings hold the login, and still find buildx."""
-    write_files(folder, {"config.json": json.dumps(auth_entry(host))})
-    plugins = Path(os.environ.get("DOCKER_CONFIG", Path.home() / ".docker"), "cli-plugins")
-    if plugins.exists():
-        (folder / "cli-plugins").symlink_to(plugins)
-    return os.environ | {"DOCKER_CONFIG": str(folder)}
-
-
-def test_make_images_publishes_skips_pulls_verifies_and_runs(app, index, tmp_path):
-    index.wheel("small", "1.0")
-    with real_registry(tmp_path / "registry", login=True) as host:
-        env, registry, base = logged_in(tmp_path / "docker", host), f"{host}/team", f"{host}/base:1"
-        docker("tag", tag("wheels"), base)
-        docker("push", base, env=env)
-        smoke = {"command": "python -c 'import small; print(\"smoked\")'", "gpus": 0}
-        recipe = {
-            "base": {"gfx942": base, "gfx950": base},
-            "exclude-newer": "2026-07-22",
-            "smoke": smoke,
-        }
-        one, two = (
-            app("small", name=name, recipe=recipe | {"imports": [name]}).folder
-            for name in ("one", "two")
-        )
-        broken = app("vllm", name="broken", recipe=recipe).folder
-
-        def make_images(*stacks, status=0, **variables):
-            settings = [
-                f"STACKS={' '.join(map(str, stacks))}",
-                "ARCHS=gfx942 gfx950",
-                f"REGISTRY={registry}",
-                "PUSH=1",
-            ]
-            settings += [
-                f"ROCMIMG={sys.executable} -m rocmimg",
-                f"FLAGS=--network=host {' '.join(OPTIONAL_CHECKS)}",
-            ]
-            table = execute(
-                "make", "-s", "images", *settings, cwd=ROOT, env=env | variables, status=status
-            ).out
-            return [line.split()[:3] for line in table.splitlines() if " gfx9" in line]
-
-        rows = [[name, arch] for name in ("broken", "one", "two") for arch in ("gfx942", "gfx950")]
-        results = ["failed"] * 2 + ["pushed"] * 4
-        assert make_images(broken, one, two, status=2) == [
-            [*row, result] for row, result in zip(rows, results, strict=True)
-        ]
-        labels = inspect("localhost/rocmimg/one:gfx942")["Config"]["Labels"]
-        assert (
-            labels["org.opencontainers.image.base.digest"]
-            == execute("crane", "digest", base, env=env).out.strip()
-        )
-        layers = [
-            inspect(f"localhost/rocmimg/one:{arch}")["RootFS"]["Layers"]
-            for arch in ("gfx942", "gfx950")
-        ]
-        shared = len(inspect(base)["RootFS"]["Layers"]) + 2  # the dependencies and the seal
-        assert layers[0][:shared] == layers[1][:shared]
-
-        docker(
-            "rmi",
-            *(
-                name
-                for name in tags()
-                if name.startswith((host, "localhost/rocmimg/one", "localhost/rocmimg/two"))
-            ),
-        )
-        log = tmp_path / "registry/log"
-        log.write_text("")
-        assert make_images(one, two, ROCMIMG_CACHE_DIR=str(tmp_path / "new")) == [
-            [*row, "skipped"] for row in rows[2:]
-        ]
-        assert "/blobs/" not in log.read_text()
-        assert not [name for name in tags() if name.startswith(host)]
-
-        listed = rocmimg("tags", "one", "--registry", registry, "--json", env=env).json["tags"]
-        assert [entry["tag"] for entry in listed] == sorted(
-            execute("crane", "ls", f"{registry}/one", env=env).out.split()
-        )
-        manifest = json.loads(execute("crane", "manifest", f"{registry}/one:gfx942", env=env).out)
-        assert (listed[0]["arch"], listed[0]["size"]) == (
-            "gfx942",
-            sum(layer["size"] for layer in manifest["layers"]),
-        )
-        assert (listed[0]["versions"]["torch"], "triton-host" in listed[0]["not_checked"]) == (
-            "2.13.0+rocm7.2",
-            True,
-        )
-        assert not any(layer["digest"] in log.read_text() for layer in manifest["layers"])
-        assert "docker login" in rocmimg("tags", "one", "--registry", registry, status=4).err
-
-        node = env | {
-            "ROCMIMG_HOST_ROOT": str(gpu_host(tmp_path / "node", [90500])),
-            "ROCMIMG_REGISTRY": registry,
-        }
-        pulled = rocmimg("pull", "one", "--json", env=node).json
-        image = f"{registry}/one:gfx950"
-        assert pulled == {
-            "image": image,
-            "digest": execute("crane", "digest", image, env=env).out.strip(),
-        }
-        assert (
-            rocmimg("verify", image, "--json", *only("gfx-code", "protected-files"))
-            .checks["gfx-code"]["detail"]
-            .startswith("gfx950")
-        )
-        assert (
-            rocmimg("run", "two", "--arch=gfx942", "--registry", registry, "--smoke", env=env).out
-            == "smoked\n"
-        )
-        assert (
-            "built for gfx942, not gfx950"
-            in rocmimg("run", f"{registry}/two:gfx942", env=node, status=3).err
-        )
-        assert (
-            "It has gfx942, gfx950"
-            in rocmimg("pull", "one", "--arch=gfx90a", env=node, status=2).err
-        )
-        job = yaml.safe_load(
-            rocmimg("export", "one", "--format=kubernetes", "--smoke", env=node).out
-        )
-        assert (
-            job["spec"]["template"]["spec"]["containers"][0]["image"]
-            == f"{registry}/one@{pulled['digest']}"
-        )
-
-        # An image made on top of ours inherits its report, so it is checked afresh.
-        harmed = derive(image, "RUN echo >> /opt/venv/lib/python3.12/site-packages/torch/hub.py")
-        assert "protected-files" in rocmimg("push", harmed, env=node, status=1).err
-
-        # With neither a date nor a lock nothing is skipped, and an edit makes a new immutable tag.
-        flags = ["--arch=gfx942", "--network=host", "--push", "--json", *OPTIONAL_CHECKS]
-        undated = [
-            rocmimg("build", one, *flags, "--no-exclude-newer", env=node).json["images"][0]
-            for _ in range(2)
-        ]
-        assert [entry["status"] for entry in undated] == ["pushed", "pushed"]
-        assert (
-            undated[0]["tags"]
-            == undated[1]["tags"]
-            != [f"{registry}/one:{listed[1]['tag']}", f"{registry}/one:gfx942"]
-        )
-        assert rocmimg("build", one, *flags, env=node).json["images"][0]["status"] == "skipped"
-        assert (
-            execute("crane", "digest", f"{registry}/one:gfx942", env=env).out.strip()
-            == listed[0]["digest"]
-        )
-
-        rocmimg(
-            "build", one, *flags, "--registry", registry, "-t", f"{registry}/one:mine", env=node
-        )
-        assert "mine" in execute("crane", "ls", f"{registry}/one", env=env).out.split()
 
 
 def test_podman_builds_on_a_base_by_digest_and_publishes_with_its_own_login(app, tmp_path):
@@ -200,20 +37,21 @@ def test_podman_builds_on_a_base_by_digest_and_publishes_with_its_own_login(app,
             "ROCMIMG_REGISTRY": f"{host}/team",
         }
         env |= {"ROCMIMG_ENGINE": "podman"}
-        base, image = f"{host}/base:1", f"{host}/team/app:gfx942"
+        base = f"{host}/base:1"
+        image = f"{host}/team/app:gfx942"
         quickly = ["--tls-verify=false", "--compression-level=1"]
         docker(
             "push",
             *quickly,
             f"--digestfile={tmp_path}/digest",
-            tag("wheels"),
+            tiny.TAG,
             base,
             engine="podman",
             env=env,
         )
 
         app(base=base, recipe={"imports": ["app"]}).build(
-            "--push", *OPTIONAL_CHECKS, every_check=True, env=env
+            "--push", *SKIP_OPTIONAL_CHECKS, every_check=True, env=env
         )
         built = inspect(image, "podman")
         assert (
@@ -229,7 +67,7 @@ def test_podman_builds_on_a_base_by_digest_and_publishes_with_its_own_login(app,
 def test_image_without_a_report_is_told_from_engine_trouble(engine):
     with pytest.raises(InputError, match="holds no check report"):
         read_image_report(
-            find_engine(engine), inspect(tag("wheels"), engine)["Id"].removeprefix("sha256:")
+            find_engine(engine), inspect(tiny.TAG, engine)["Id"].removeprefix("sha256:")
         )
 
 
@@ -259,8 +97,7 @@ def test_push_refuses_an_image_whose_checks_were_skipped(app):
         in rocmimg("push", project.tag, "--registry=127.0.0.1:1", status=1).err
     )
     assert (
-        "rocmimg did not build"
-        in rocmimg("push", tag("wheels"), "--registry=127.0.0.1:1", status=2).err
+        "rocmimg did not build" in rocmimg("push", tiny.TAG, "--registry=127.0.0.1:1", status=2).err
     )
 
 
@@ -304,14 +141,9 @@ def test_no_credential_reaches_a_layer_history_lock_log_or_command(
     ]
     texts += [docker("history", "--no-trunc", project.tag), json.dumps(inspect(project.tag))]
     assert [text for text in texts if PASSWORD in text] == []
-    newer = "find / -xdev -type f -newer /opt/venv/lib/python3.12/site-packages/torch/version.py -print0"
-    assert (
-        shell(
-            project.tag,
-            f"{newer} | xargs -0 grep -l -e {PASSWORD} -e 'BEGIN CERTIFICATE' -e {private.address}/simple || :",
-        )
-        == ""
-    )
+    newer = f"find / -xdev -type f -newer {tiny.SITE}/torch/version.py -print0"
+    patterns = f"-e {PASSWORD} -e 'BEGIN CERTIFICATE' -e {private.address}/simple"
+    assert shell(project.tag, f"{newer} | xargs -0 grep -l {patterns} || :") == ""
     assert "pkg:pypi/small@1.0" in shell(project.tag, "cat /opt/rocmimg/reports/sbom.cdx.json")
     without_devices = [word for word in shlex.split(printed) if not word.startswith("--device")]
     assert (
@@ -342,33 +174,26 @@ def test_bake_file_builds(app, tmp_path):
 
 
 def test_builder_and_cache_flags_reach_the_engine(app):
-    ran = app().build(
+    flags = [
         "--builder=no-such-builder",
         "--cache-from=type=local,src=/in",
         "--cache-to=type=inline",
-        "--debug",
-        status=4,
-    )
-    assert all(
-        flag in ran.err
-        for flag in (
-            "--builder=no-such-builder",
-            "--cache-from=type=local,src=/in",
-            "--cache-to=type=inline",
-        )
-    )
+    ]
+    ran = app().build(*flags, "--debug", status=4)
+    for flag in flags:
+        assert flag in ran.err
 
 
 @pytest.fixture(scope="module")
 def small_image():
-    """Converting a whole stand-in takes minutes, and the converters do not care what an image holds."""
+    """Only a shell, since the converters do not care what an image holds."""
     keep = "RUN cd /; mkdir -p /small/etc /small/work; "
     keep += (
         "cp -L --parents $(ldd /bin/bash | grep -o '/[^ ]*') /bin/bash /bin/sh /usr/bin/env /small"
     )
     launch = json.dumps(json.dumps({"run": {"env": {"AT_LAUNCH": "a b"}}}))
     return derive(
-        tag("wheels"),
+        tiny.TAG,
         keep,
         "FROM scratch",
         "COPY --from=0 /small /",
@@ -409,20 +234,15 @@ def test_squashfs_carries_enroots_settings(small_image, tmp_path):
         f"srun --gpus-per-node=8 --container-image={tmp_path}/image.sqsh --container-workdir=/work"
     )
     files = execute("unsquashfs", "-cat", tmp_path / "image.sqsh", "etc/environment", "etc/rc").out
-    assert all(words in files for words in ("BAKED_IN=yes\n", "AT_LAUNCH=a b\n", "cd /work"))
+    for words in ("BAKED_IN=yes\n", "AT_LAUNCH=a b\n", "cd /work"):
+        assert words in files
 
 
 def test_doctor_on_this_engine():
     checks = rocmimg("doctor", "--json").checks
-    assert (
-        checks["engine"]["status"],
-        checks["buildkit"]["status"],
-        "GB free" in checks["disk"]["detail"],
-    ) == (
-        "passed",
-        "passed",
-        True,
-    )
+    assert checks["engine"]["status"] == "passed"
+    assert checks["buildkit"]["status"] == "passed"
+    assert "GB free" in checks["disk"]["detail"]
 
 
 def test_shipped_pipelines_are_valid():

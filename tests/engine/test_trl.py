@@ -5,26 +5,21 @@ from pathlib import Path
 
 from tests.standin.images import tag
 from tests.support.containers import (
-    TRL_FLAGS,
-    derive,
-    execute,
-    new_tag,
+    CA_BUNDLE,
+    WITH_UV,
+    hash_of_torch_and_triton,
+    only,
     python,
-    rocmimg,
     shell,
-    verify,
+    unpassed,
 )
 
-# Deliberately not our own fingerprints.
-HASH_TORCH_AND_TRITON = (
-    "cd /opt/venv/lib/python3.12/site-packages; "
-    "find -L torch triton -type f ! -name '*.pyc' -print0 | sort -z | xargs -0 sha256sum | sha256sum"
-)
-IMPORTS = "from trl import GRPOTrainer; import liger_kernel; from flash_attn import flash_attn_varlen_func"
-
-
-def unpassed(checks):
-    return {check["id"]: check["status"] for check in checks if check["status"] != "passed"}
+ONLINE = [f"--volume={CA_BUNDLE}:/ca:ro", "--env=SSL_CERT_FILE=/ca", "--env=PIP_CERT=/ca"]
+IMPORTS = """
+import liger_kernel
+from flash_attn import flash_attn_varlen_func
+from trl import GRPOTrainer
+"""
 
 
 def test_every_check_passes_and_the_report_names_the_stand_in(trl):
@@ -34,7 +29,7 @@ def test_every_check_passes_and_the_report_names_the_stand_in(trl):
 
 
 def test_torch_and_triton_are_the_bases_and_no_cuda_wheel_came(trl):
-    assert shell(trl["image"], HASH_TORCH_AND_TRITON) == shell(tag("wheels"), HASH_TORCH_AND_TRITON)
+    assert hash_of_torch_and_triton(trl["image"]) == hash_of_torch_and_triton(tag("wheels"))
     installed = {
         entry["name"].lower() for entry in json.loads(shell(trl["image"], "pip list --format=json"))
     }
@@ -51,35 +46,23 @@ def test_imports_work_and_one_grpo_step_runs_offline(trl):
     )
 
 
-def test_pip_with_constraints_overwrites_triton_and_our_checks_see_it():
-    pins = "printf 'torch==2.13.0+rocm7.2\\ntorchvision==0.28.0+rocm7.2\\ntriton-rocm==3.7.1\\n' > /tmp/pins"
-    image = derive(
-        tag("wheels"),
-        f"RUN {pins} && pip install --no-compile --no-cache-dir -c /tmp/pins liger-kernel && pip check",
+def test_everyday_commands_work_in_the_sealed_trl_image(trl):
+    script = (
+        "pip uninstall -qy liger-kernel; pip install -q liger-kernel; pip install -qe .; "
+        "uv run -q --active --no-sync python -c 'import trl, triton'; "
+        "rocmimg-check --json " + " ".join(only("protected-files", "ownership", "seal"))
     )
-    assert shell(image, HASH_TORCH_AND_TRITON) != shell(tag("wheels"), HASH_TORCH_AND_TRITON)
-    status, detail = verify(image, "ownership")
-    assert (status, "triton-rocm 3.7.1 both own" in detail) == ("failed", True)
-    status, detail = verify(image, "protected-files", "--base", tag("wheels"))
-    assert (status, "written by triton " in detail) == ("failed", True)
-
-
-def test_rendered_context_builds_with_plain_docker(trl, tmp_path):
-    command = rocmimg("render", "trl", *TRL_FLAGS, "-o", tmp_path / "context", "--json").json[
-        "command"
-    ]
-    assert command[:3] == ["docker", "build", "-t"]
-    execute(*command[:3], image := new_tag(), *command[4:])
-    report = json.loads(shell(image, "cat /opt/rocmimg/reports/image-checks.json"))
-    assert (unpassed(report["checks"]), len(report["checks"])) == ({}, 10)
-
-
-def test_same_recipe_builds_with_podman():
-    built = rocmimg(
-        "build", "trl", *TRL_FLAGS, "--engine=podman", "-t", image := new_tag(), "--json"
-    ).json["images"][0]
-    assert unpassed(built["checks"]) == {"flash-attn-limits": "warning"}
-    assert (
-        python(image, "import liger_kernel, trl; print(trl.__version__)", engine="podman")
-        == "1.9.0"
+    report = json.loads(
+        shell(
+            trl["image"],
+            script,
+            *ONLINE,
+            WITH_UV,
+            network="host",
+        )
     )
+    assert {check["id"] for check in report["checks"] if check["status"] == "passed"} == {
+        "protected-files",
+        "ownership",
+        "seal",
+    }
