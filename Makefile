@@ -1,31 +1,37 @@
 VENV := .venv
 PYTHON := $(VENV)/bin/python
-# Runs a command with an engine and the stand-in bases at hand, installing and starting what is missing.
-# STORE=containerd takes a private, current Docker with that image store.
+# Runs a command with an engine and the stand-in bases at hand, installing and starting what is
+# missing. STORE=containerd takes a private, current Docker with that image store.
 WITH_ENGINE := $(PYTHON) -m tests.support.services $(addprefix --store=,$(STORE))
 
 .PHONY: demo test test-unit lint stacks images bench
 
 demo: $(VENV)/ready
 	$(WITH_ENGINE) --standin wheels -- $(VENV)/bin/rocmimg build trl --arch gfx942 \
-		--base localhost/rocmimg-standin:wheels --source pypi:trl==1.9.0 --network host -t localhost/rocmimg-demo:trl
+		--base localhost/rocmimg-standin:wheels --source pypi:trl==1.9.0 \
+		--network host -t localhost/rocmimg-demo:trl
 
 test: lint
 	$(PYTHON) -m compileall -q src
-	GIT_ALLOW_PROTOCOL=file $(WITH_ENGINE) --everything -- $(PYTHON) -m pytest -n 3 --maxschedchunk=1 --durations=10 $(PYTEST_ARGS)
+	GIT_ALLOW_PROTOCOL=file $(WITH_ENGINE) --everything -- \
+		$(PYTHON) -m pytest -n 3 --durations=10 $(PYTEST_ARGS)
 
 test-unit: $(VENV)/ready
 	$(PYTHON) -m pytest tests/unit -q -n 2
 
-# Plans every built-in stack, and builds each from its own repository. This alone contacts git hosts.
+# Plans every built-in stack, and builds each from its repository. This alone contacts git hosts.
+# The plans need BASE_LISTS=FOLDER, the package lists of the real bases; see docs/stacks.md.
 stacks: $(VENV)/ready
-	$(WITH_ENGINE) --tidy -- $(PYTHON) -m pytest tests/local/test_stack_plans.py tests/stacks --durations=10 $(PYTEST_ARGS)
+	BASE_LISTS="$(abspath $(BASE_LISTS))" $(WITH_ENGINE) --everything -- \
+		$(PYTHON) -m pytest tests/stacks --durations=10 $(PYTEST_ARGS)
 
-# make images STACKS="trl skyrl" ARCHS="gfx942 gfx950" REGISTRY=host/prefix PUSH=1 JOBS=2 FLAGS="--locked"
+# make images STACKS="trl skyrl" ARCHS="gfx942 gfx950" REGISTRY=host/prefix PUSH=1 JOBS=2
+#             FLAGS="--locked"
 ROCMIMG ?= $(VENV)/bin/rocmimg
 images: $(if $(filter file,$(origin ROCMIMG)),$(VENV)/ready)
-	$(ROCMIMG) build $(or $(STACKS),--all) $(addprefix --arch=,$(ARCHS)) $(addprefix --jobs=,$(JOBS)) \
-		$(if $(REGISTRY),--registry=$(REGISTRY) --skip-published) $(if $(filter 1,$(PUSH)),--push) $(FLAGS)
+	$(ROCMIMG) build $(or $(STACKS),--all) $(addprefix --arch=,$(ARCHS)) \
+		$(addprefix --jobs=,$(JOBS)) $(if $(REGISTRY),--registry=$(REGISTRY) --skip-published) \
+		$(if $(filter 1,$(PUSH)),--push) $(FLAGS)
 
 bench: $(VENV)/ready
 	$(WITH_ENGINE) --standin wheels --standin vllm -- $(PYTHON) -m benchmarks.run $(FLAGS)

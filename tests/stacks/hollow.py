@@ -1,4 +1,4 @@
-"""Doubles of packages that need ROCm to build or a GPU to import. Tests put this file's text into images."""
+"""Doubles of packages that need ROCm or a GPU. Tests put this file's text into images."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 
 
 class Anything(type):
-    """A class whose every attribute is another such class: enough to be imported, annotated with and derived from."""
+    """A class whose every attribute is another: enough to import, annotate and derive with."""
 
     def __getattr__(cls, name):
         if name.startswith("_"):

@@ -1,4 +1,4 @@
-"""What a built-in recipe needs and a stand-in cannot have, replaced through `extends`. docs/stacks.md lists it."""
+"""Replaces what a built-in recipe needs and a stand-in cannot have. docs/stacks.md lists it."""
 
 import functools
 import os
@@ -43,9 +43,11 @@ def is_reachable(url):
 
 
 def substituted(recipe, folder):
-    """The target to build, the names of what was replaced in it, and the addresses that it needs and cannot reach."""
+    """The target to build, the names of what was replaced, and the addresses out of reach."""
     stack = recipe.name
-    components, changes, addresses = {}, {}, [recipe.source.git]
+    components = {}
+    changes = {}
+    addresses = [recipe.source.git]
     for component in recipe.components:
         name = component.name
         if name == "transformer-engine":  # it compiles with the whole of ROCm
@@ -68,12 +70,15 @@ def substituted(recipe, folder):
 
 
 def with_hip_headers(base):
-    """Enough to compile torch-memory-saver, which has no device code: Debian's HIP headers, and g++ as hipcc."""
+    """Debian's HIP headers, and g++ as hipcc: enough to compile torch-memory-saver."""
     include = unpacked_from_debian(CURRENT_SUITE, "libamdhip64-dev") / "usr/include"
     files = {
         f"rocm/include/{path.relative_to(include)}": path.read_bytes()
         for path in include.glob("hip/**/*.h*")
     }
-    links = "mkdir -p bin lib; ln -s /usr/bin/g++ bin/hipcc; ln -s /usr/lib/*/libamdhip64.so.5 lib/libamdhip64.so"
+    links = (
+        "mkdir -p bin lib; ln -s /usr/bin/g++ bin/hipcc; "
+        "ln -s /usr/lib/*/libamdhip64.so.5 lib/libamdhip64.so"
+    )
     settings = "ENV ROCM_PATH=/opt/rocm PATH=$PATH:/opt/rocm/bin"
     return derive(base, "COPY rocm /opt/rocm", f"RUN cd /opt/rocm; {links}", settings, files=files)

@@ -1,9 +1,9 @@
-"""Every built-in recipe, against upstream's own manifest, a model of its real base and the real index."""
+"""Every built-in recipe, from its own source, on a model of its real base, with the real index."""
 
-import datetime
 import functools
-import shutil
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tomlkit
@@ -17,13 +17,13 @@ from rocmimg.recipe.load import load_target
 from rocmimg.render.dockerfile import render
 from rocmimg.system.index_settings import HostSettings
 from rocmimg.system.resources import builtin_recipes
+from tests.stacks.substitutes import substituted
 from tests.support.packages import write_files
 from tests.support.planning import finding, locked, plan_on
-from tests.support.repositories import commit
-from tests.support.stacks import ROUTER, extending, inventory_from_lists, patch_adding, placeholder
+from tests.support.stacks import inventory_from_lists
 
 PAIRS = [(name, arch) for name in builtin_recipes() for arch in load_target(name).archs]
-# The one whole freeze is of a later vLLM image. It supplies the ordinary packages, less its own ROCm.
+# The one whole freeze is of a later vLLM image. It supplies the ordinary packages, less its ROCm.
 FREEZE = "vllm-dev-nightly-rocm10.1-gfx1250"
 NO_SDK = dict.fromkeys(
     [
@@ -61,7 +61,6 @@ MODELS = {
         {"sglang-router": "0.3.2", "torchvision": "0.24.0"},
     ),
 }
-COMPONENT_VERSIONS = {"transformer-engine": "2.8.0", "megatron-core": "0.16.0", "sglang": "0.5.16"}
 
 
 @functools.cache
@@ -70,43 +69,39 @@ def model(key, facts):
     return inventory_from_lists([facts / f"{name}.txt" for name in files], python, glibc, more)
 
 
-def substituted(stack, arch, manifests, folder):
-    """docs/stacks.md lists these substitutions."""
-    recipe, source = load_target(stack).for_arch(arch), folder / "source"
-    shutil.copytree(manifests / stack.removesuffix("-dev"), source, copy_function=shutil.copyfile)
-    for path in [source, *source.rglob("*")]:
-        path.chmod(0o755)
-    changes = {"source": {"path": "source"}, "components": []}
-    for component in recipe.components:
-        files = placeholder(
-            component.name, COMPONENT_VERSIONS.get(component.name, "0.1"), ["torch"]
-        )
-        rev = commit(folder / component.name, files)
-        changes["components"].append({"name": component.name, "git": component.name, "rev": rev})
-    for number, patch in enumerate(recipe.patches):
-        write_files(source, {patch.in_source: patch_adding(f"patched-{number}", "yes\n")})
-    if stack == "skyrl":  # this manifest is a month newer than the recipe's commit
-        changes |= {"add": [ROUTER], "exclude-newer": datetime.date(2026, 8, 22)}
-    if stack == "astraflow":  # and so is this one, whose networkx needs Python 3.11
-        changes |= {"add": ["networkx==3.3"], "exclude-newer": datetime.date(2026, 7, 14)}
-    if stack == "verl":  # its requirements are in a setup.py that only the sdist has
-        changes["source"] = {"pypi": "verl==0.9.0"}
-    return load_target(str(extending(folder, stack, **changes))).for_arch(arch)
+@pytest.fixture
+def package_lists():
+    folder = os.environ.get("BASE_LISTS")
+    if not folder:
+        pytest.skip("the real bases' package lists are needed: make stacks BASE_LISTS=FOLDER")
+    return Path(folder)
 
 
 @pytest.fixture
-def planned(manifests, tmp_path):
+def hipcc(tmp_path, monkeypatch):
+    """Build backends run on this machine, and torch-memory-saver's looks for the base's hipcc."""
+    folder = write_files(tmp_path / "bin", {"hipcc": "#!/bin/sh\nexit 1\n"})
+    (folder / "hipcc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+
+
+@pytest.fixture
+def planned(package_lists, hipcc, tmp_path):
     def make(stack, arch):
-        recipe = substituted(stack, arch, manifests, tmp_path)
+        target, _, unreachable = substituted(load_target(stack).for_arch(arch), tmp_path)
+        if unreachable:
+            pytest.skip(f"cannot reach {', '.join(unreachable)}")
+        recipe = load_target(str(target)).for_arch(arch)
         key = next(key for key in MODELS if key in recipe.base)
-        return plan_on(model(key, manifests.parent / "facts" / "bases"), recipe, arch)
+        return plan_on(model(key, package_lists), recipe, arch)
 
     return make
 
 
 @pytest.mark.parametrize(("stack", "arch"), PAIRS)
 def test_plans_without_cuda_and_renders(planned, tmp_path, stack, arch):
-    plan, policy = planned(stack, arch), load_policy()
+    plan = planned(stack, arch)
+    policy = load_policy()
     assert not [name for name in locked(plan) if name in policy.cuda_only or policy.base_only(name)]
     assert not set(locked(plan)) & set(plan.protected)
     for name, version in plan.inventory.versions.items():
@@ -126,10 +121,9 @@ def test_plans_without_cuda_and_renders(planned, tmp_path, stack, arch):
 
 
 def skyrl(plan):
-    assert (
-        finding(plan, "dropped", "vllm").reason
-        == "the base provides 0.23.0+rocm723, but the project asks for ==0.26.0"
-    )
+    dropped = [row for row in plan.findings if (row.action, row.name) == ("dropped", "vllm")]
+    assert "the base provides 0.23.0+rocm723" in [row.reason for row in dropped]
+    assert [row for row in dropped if row.warning] == []
     assert list(plan.needs.local) == ["skyrl", "skyrl-gym"]
     assert {"uv", "zstandard", "pybase64"} <= set(plan.versions)
     assert Version(plan.versions["tinker"]) > Version("0.16.1")
@@ -138,11 +132,9 @@ def skyrl(plan):
 
 
 def astraflow(plan):
-    assert (plan.versions["numpy"], plan.versions["networkx"], plan.versions["transformers"]) == (
-        "2.2.6",
-        "3.3",
-        "5.8.1",
-    )
+    assert plan.versions["numpy"] == "2.2.6"
+    assert plan.versions["networkx"] == "3.3"
+    assert plan.versions["transformers"] == "5.8.1"
     assert {"megatron-core", "mbridge", "torchdata", "torch-memory-saver"} <= set(locked(plan))
     assert "flash-attn" in plan.protected
 
@@ -156,7 +148,8 @@ def megatron(plan):
     assert plan.versions["numpy"].startswith("1.")
     assert {"transformer-engine", "megatron-core"} <= set(plan.protected)
     (component,) = [entry for entry in plan.components if entry.name == "megatron-core"]
-    assert "patched-0" in component.package.tree.files
+    patched = component.package.tree.root / "megatron/legacy/fused_kernels/__init__.py"
+    assert "torch.version.cuda" in patched.read_text()
 
 
 WHAT_MUST_HOLD = {

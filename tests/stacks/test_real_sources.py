@@ -1,4 +1,4 @@
-"""Each built-in recipe from its own git address and commit, on a stand-in with its serving engine's real Python."""
+"""Each built-in recipe from its own git commit, on a stand-in with real vLLM or SGLang Python."""
 
 import shlex
 from types import SimpleNamespace
@@ -30,8 +30,9 @@ def stand_in_for(recipe):
 
 @pytest.fixture(scope="class")
 def built(request, tmp_path_factory):
-    """The image of the class's stack, for the first arch of its recipe. Each is removed before the next is built."""
-    stack, tag = request.cls.stack, new_tag()
+    """The image of the class's stack, for its first arch. It is removed before the next build."""
+    stack = request.cls.stack
+    tag = new_tag()
     arch = load_target(stack).archs[0]
     recipe = load_target(stack).for_arch(arch)
     target, replaced, unreachable = substituted(recipe, tmp_path_factory.mktemp(stack))
@@ -143,7 +144,10 @@ class TestAstraflow(StackWithSmoke):
         assert run_smoke(built.tag, f"--volume={torchrun}:/opt/venv/bin/torchrun").status == status
 
     def test_trainer_uses_the_flash_attn_that_was_checked(self, built):
-        code = "from astraflow.train_worker.api.cli_args import TrainEngineConfig as it; print(it.attn_impl)"
+        code = (
+            "from astraflow.train_worker.api.cli_args import TrainEngineConfig as it; "
+            "print(it.attn_impl)"
+        )
         assert python(built.tag, code).splitlines()[-1] == "flash_attention_2"
         assert shell(built.tag, "grep -rl kernels-community examples || [ $? = 1 ]") == ""
 

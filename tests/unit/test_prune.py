@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import tomlkit
 
@@ -72,23 +70,6 @@ def test_requirements_file_stands_alone_afterwards(cli, tmp_path):
     (tmp_path / "gpu.txt").write_text("torch\neinops\n")
     assert cli("prune", tmp_path, "-o", tmp_path / "out.txt").status == 0
     assert (tmp_path / "out.txt").read_text() == "# top\nray[default]  # cluster\neinops\n"
-
-
-@pytest.mark.parametrize(
-    "stack", ["astraflow", "miles", "openrlhf", "skyrl", "slime", "trl", "verl", "vime"]
-)
-def test_upstream_manifests_prune_once_and_for_all(cli, manifests, tmp_path, stack):
-    for file in [
-        *manifests.glob(f"{stack}/pyproject.toml"),
-        *manifests.glob(f"{stack}/requirements.txt"),
-    ]:
-        assert cli("prune", file, "-o", tmp_path / file.name).status == 0
-        again = json.loads(cli("prune", tmp_path / file.name, "--json").out)
-        assert again == {"text": (tmp_path / file.name).read_text(), "changes": []}
-        assert not any(
-            f'"{name}==' in again["text"]
-            for name in ("torch", "vllm", "flash-attn", "flashinfer-python")
-        )
 
 
 @pytest.mark.parametrize(
