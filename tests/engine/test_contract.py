@@ -129,9 +129,9 @@ def test_push_of_a_rendered_build_checks_and_labels_it(user, shop):
 @pytest.mark.parametrize("kind", ["sif", "squashfs"])
 def test_export(user, shop, kind):
     output = user.folder / f"image.{kind}"
-    command = user.rocmimg(
-        "export", shop.tag, f"--format={kind}", "-o", output, "--json", "--", "pwd"
-    ).json["command"]
+    flags = [f"--format={kind}", "-o", output, "--json", "--", "pwd"]
+    uncompressed = {"APPTAINER_MKSQUASHFS_ARGS": "-noI -noD -noF"}  # which is much quicker
+    command = user.rocmimg("export", shop.tag, *flags, **uncompressed).json["command"]
     if kind == "sif":
         assert execute(*command[:2], "--userns", *command[2:]).out == f"/workspace/{shop.name}\n"
     else:

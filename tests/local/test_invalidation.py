@@ -1,4 +1,4 @@
-"""Each input changes the inputs of exactly the stages that depend on it. The engine's cache does the rest."""
+"""Each input changes exactly the stages that depend on it. The engine's cache does the rest."""
 
 import re
 import shutil
@@ -27,7 +27,7 @@ EVERYTHING = {"base", "build-part", "project-tools", *MAIN_CHAIN}
 
 
 def cache_keys(files):
-    """For each stage: its text, the context folders that it reads, and the keys of the stages that it uses."""
+    """For each stage: its text, the folders that it reads, and the keys of the stages it uses."""
     keys = {}
     for text in re.split(
         r"(?m)^(?=FROM )", re.sub(r"(?m)^#.*\n", "", files["Dockerfile"].decode())
@@ -118,7 +118,8 @@ def test_change_reaches_exactly_its_stages_and_the_immutable_tag(
         planned = replace(
             planned, inventory=replace(planned.inventory, fingerprints=tmp_path / "fingerprints")
         )
-        image, uv = Image(base, [], [], {}, {}, ""), Uv(HostSettings(), planned.inventory)
+        image = Image(base, [], [], {}, {}, "")
+        uv = Uv(HostSettings(), planned.inventory)
         keys = cache_keys(
             rendering.render(planned, Base("localhost/x", image, None), uv, {"a": "b"})
         )
@@ -127,7 +128,8 @@ def test_change_reaches_exactly_its_stages_and_the_immutable_tag(
         )
 
     change, stages = CHANGES[what]
-    (before, old_tag), (after, new_tag) = render(), render(**change)
+    (before, old_tag) = render()
+    (after, new_tag) = render(**change)
     assert set(before) == EVERYTHING
     assert {stage for stage in before if before[stage] != after[stage]} == stages
     assert (old_tag != new_tag) == bool(stages)

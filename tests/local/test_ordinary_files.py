@@ -19,9 +19,13 @@ SAVED = {
 REQUIREMENTS = {
     "spelling": "My.Lib < 2\nTORCH==2.1\n",
     "comments": "# top\n\n  my_lib<2\t# why\ntorch==2.1 # not continued \\\n",
-    "continuation and hashes": "my-lib\\\n<2 \\\n    --hash=sha256:ab \\\n    --hash=sha256:cd\ntorch==2.1 \\",
+    "continuation and hashes": (
+        "my-lib\\\n<2 \\\n    --hash=sha256:ab \\\n    --hash=sha256:cd\ntorch==2.1 \\"
+    ),
     "markers": "my-lib<2 ; python_version >= '3'\nmy-lib>5; os_name == 'nt'\ntorch==2.1\n",
-    "options": "-i https://example.invalid\n--no-binary :all:\n--require-hashes\nmy-lib<2\ntorch==2.1\n",
+    "options": (
+        "-i https://example.invalid\n--no-binary :all:\n--require-hashes\nmy-lib<2\ntorch==2.1\n"
+    ),
     "include": "--requirement='dossier é/more.txt'\n-rdossier é\\more.txt\n",
     "pasted": "my-lib\u00a0<2\u200b\ntorch==2.1\n",
 }

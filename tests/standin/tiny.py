@@ -21,6 +21,8 @@ DEBIAN_PACKAGES = "python3,python3-packaging,python-is-python3,patch"
 LEFT_OUT = (
     r"\./(usr/share|usr/sbin|var/cache|var/lib/dpkg)/."
     r"|\./usr/(bin|lib/[^/]+)/(perl|libperl|gconv|libdb-|libsqlite|pydoc_data)"
+    r"|\./usr/lib/[^/]+/(libstdc|libkrb5|libgcrypt|libsystemd|libzstd|libpam|security|unittest)"
+    r"|\./usr/bin/(dpkg|localedef|openssl|ls[b-z]|sha[235][128][24]sum|zic|zdump|iconv|tic$)"
 )
 TRITON = """
 __version__ = "3.7.1"

@@ -127,7 +127,7 @@ def hash_of_torch_and_triton(image):
     """For an image on the `wheels` stand-in. Deliberately not our own fingerprints."""
     script = (
         "cd /opt/venv/lib/python3.12/site-packages; "
-        "find -L torch triton -type f ! -name '*.pyc' -print0 | sort -z | xargs -0 sha256sum"
+        "find -L torch triton -type f ! -name '*.pyc' -print0 | sort -z | xargs -0 cksum"
     )
     return shell(image, f"{script} | sha256sum")
 
