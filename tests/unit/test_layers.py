@@ -105,6 +105,6 @@ def test_importing_the_planner_loads_no_engine_or_registry():
 def test_architecture_page_lists_the_layers_in_order():
     page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
     rows = re.findall(
-        r"(?m)^\| `(\w+)(?:/|\.py)` \|", page.partition("## The source")[2].partition("\n## ")[0]
+        r"(?m)^\| `(\w+)(?:/|\.py)` \|", page.partition("## The source")[2].partition("Within `")[0]
     )
     assert rows == LAYERS[::-1]

@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .protocol import ERROR_MARK, STEP_MARK, Command
+from .protocol import ERROR_MARK, STEP_MARK, ProbeCommand
 
 __all__ = ["ERROR_MARK", "STEP_MARK", "main"]
 
@@ -26,12 +26,12 @@ __all__ = ["ERROR_MARK", "STEP_MARK", "main"]
 def main(home: Path) -> int:
     """Run the command in `sys.argv`, and return its exit status. `home` holds the probe."""
     command, *arguments = sys.argv[1:]
-    if command == Command.STEP:
+    if command == ProbeCommand.STEP:
         return _step(Path(arguments[0]))
-    if command in (Command.CHECK, Command.CHECK_ONE):
+    if command in (ProbeCommand.CHECK, ProbeCommand.CHECK_ONE):
         from .checks import command_line, runner
 
-        if command == Command.CHECK:
+        if command == ProbeCommand.CHECK:
             return command_line.main(home, arguments)
         return runner.run_one(*arguments)
 
@@ -57,22 +57,22 @@ def _step(folder: Path) -> int:
 def _answer(command: str, request: Mapping[str, Any], home: Path) -> object:
     from . import seal
 
-    if command == Command.INVENTORY:
+    if command == ProbeCommand.INVENTORY:
         return _inventory(request)
-    if command == Command.METADATA:
+    if command == ProbeCommand.METADATA:
         return _metadata(request, home)
-    if command == Command.VERIFY:
+    if command == ProbeCommand.VERIFY:
         from .checks import runner
 
         return runner.verify(home, request)
-    if command == Command.GUARD:
+    if command == ProbeCommand.GUARD:
         seal.apply_guard(request["files"])
         for fingerprints in home.glob(seal.FINGERPRINT_FILES):
             shutil.copyfile(fingerprints, seal.GUARD_STATE / fingerprints.name)
         return None
-    if command == Command.IS_GUARDED:
+    if command == ProbeCommand.IS_GUARDED:
         return seal.UNDO.exists()
-    if command == Command.UNGUARD:
+    if command == ProbeCommand.UNGUARD:
         return seal.undo_guard()
     raise SystemExit(f"unknown command {command}")
 

@@ -10,7 +10,7 @@ STEP_MARK = "rocmimg-step: "
 ERROR_MARK = "rocmimg-error: "
 
 
-class Command(Word):
+class ProbeCommand(Word):
     """The probe's first argument."""
 
     # These three take further arguments.

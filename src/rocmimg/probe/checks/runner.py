@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from ..cpus import usable_cpus
-from ..protocol import Command
+from ..protocol import ProbeCommand
 from ..seal import FINGERPRINT_FILES, GUARD_STATE, IMAGE_STATE
 from ..vocabulary import Status
 from .catalogue import CHECKS, HIP_RUNTIME, Check, Phase
@@ -160,7 +160,8 @@ class _Launcher:
         """Run one check, unless it is skipped. Each of the results has an id."""
         if check.id in self.skip:
             return _skipped(check)
-        arguments = [str(self.home), Command.CHECK_ONE.value, check.function, self.expected_file]
+        command = ProbeCommand.CHECK_ONE.value
+        arguments = [str(self.home), command, check.function, self.expected_file]
         child = run_python(arguments, check.seconds)
         if child.answer is None:
             output_tail = " | ".join(child.output[-QUOTED_LINES:])
