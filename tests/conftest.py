@@ -10,6 +10,7 @@ import tomlkit
 from rocmimg.cli.main import main
 from rocmimg.recipe.load import load_target
 from tests.support.containers import Ran, tiny_project
+from tests.support.fake_engine import BASE, FakeEngine, Project
 from tests.support.packages import Index, project_files, write_files
 from tests.support.planning import modelled, plan_on
 from tests.support.scheduling import GroupScheduling
@@ -86,3 +87,25 @@ def plan(index, tmp_path):
         return plan_on(base or modelled(), load_target(str(folder)).for_arch(arch), arch, **options)
 
     return make
+
+
+@pytest.fixture
+def team():
+    """A second index, as a company would have one."""
+    server = Index()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def engine(monkeypatch, tmp_path):
+    fake = FakeEngine(monkeypatch, tmp_path)
+    fake.pull(BASE, "a")
+    return fake
+
+
+@pytest.fixture
+def project(engine, index, tmp_path, cli):
+    """A project on the fake engine."""
+    index.wheel("small", "1.0")
+    return Project(tmp_path / "app", cli)

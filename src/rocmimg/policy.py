@@ -7,9 +7,11 @@ import functools
 import re
 from typing import Any
 
+from packaging.specifiers import SpecifierSet
 from pydantic import BaseModel, ConfigDict
 
 from rocmimg.errors import InputError, nearest
+from rocmimg.probe.requirements import satisfies
 from rocmimg.system.resources import CONSTRAINTS
 from rocmimg.system.textfiles import read_toml
 
@@ -49,13 +51,22 @@ class CudaOnly(_Table):
 
     names: list[str]
     suffixes: list[str] = [""]
+    #: The range of releases that are not CUDA builds, if there are any.
+    usable: str | None = None
     loses: str
     substitute: str | None = None
+
+    def is_usable(self, version: str) -> bool:
+        """Say whether this release is one of those that are not CUDA builds."""
+        return self.usable is not None and satisfies(version, SpecifierSet(self.usable))
 
     @property
     def explanation(self) -> str:
         """The reason that a plan gives for dropping one of them."""
-        text = f"CUDA-only; you lose {self.loses}"
+        text = "CUDA-only"
+        if self.usable:
+            text += f", but for releases {self.usable}"
+        text += f"; you lose {self.loses}"
         if self.substitute:
             text += f" (on ROCm: {self.substitute})"
         return text
@@ -102,6 +113,27 @@ class BuildPolicy(_Table):
     triton_flash_attn_env: dict[str, str]
 
 
+class ProjectsPolicy(_Table):
+    """constraints/projects.toml: how a project's files and settings are judged."""
+
+    gpu_index_words: list[str]
+    gpu_index_owners: list[str]
+    secret_files: list[str]
+    files_with_addresses: list[str]
+    large_file_mb: int
+    followed_uv_keys: list[str]
+    removed_uv_keys: dict[str, str]
+    unused_uv_keys: dict[str, list[str]]
+    unused_pip_options: dict[str, str]
+
+    def reason_for_unused_uv_key(self, key: str) -> str:
+        """Say why a key of [tool.uv] has no effect on a plan."""
+        for reason, keys in self.unused_uv_keys.items():
+            if key in keys:
+                return reason
+        return "rocmimg does not know this setting, so it has no effect"
+
+
 class Policy(_Table):
     """All the policy files, and the questions that are asked of them."""
 
@@ -109,6 +141,7 @@ class Policy(_Table):
     cuda: CudaPolicy
     gfx: GfxPolicy
     build: BuildPolicy
+    projects: ProjectsPolicy
 
     @property
     def triton_names(self) -> list[str]:
@@ -120,10 +153,25 @@ class Policy(_Table):
         """Each CUDA-only name, with a sentence on what is lost without it."""
         explanations = {}
         for entry in self.cuda.cuda_only:
+            if entry.usable:
+                continue
             for name in entry.names:
                 for suffix in entry.suffixes:
                     explanations[name + suffix] = entry.explanation
         return explanations
+
+    @functools.cached_property
+    def partly_cuda(self) -> dict[str, CudaOnly]:
+        """The names of which only some releases are CUDA builds."""
+        entries = [entry for entry in self.cuda.cuda_only if entry.usable]
+        return {name: entry for entry in entries for name in entry.names}
+
+    def why_cuda_only(self, name: str, specifier: SpecifierSet) -> str | None:
+        """Say what is lost, if every release of `name` in this range is a CUDA build."""
+        entry = self.partly_cuda.get(name)
+        if entry and (specifier & str(entry.usable)).is_unsatisfiable():
+            return entry.explanation
+        return self.cuda_only.get(name)
 
     @functools.cached_property
     def _base_only_patterns(self) -> dict[str, str]:

@@ -121,7 +121,7 @@ def test_change_reaches_exactly_its_stages_and_the_immutable_tag(
         image = Image(base, [], [], {}, {}, "")
         uv = Uv(HostSettings(), planned.inventory)
         keys = cache_keys(
-            rendering.render(planned, Base("localhost/x", image, None), uv, {"a": "b"})
+            rendering.render(planned, Base("localhost/x", image, None), uv, {"a": "b"}).files
         )
         return keys, identity.inputs_digest(
             planned.recipe, arch, base, Fetcher(HostSettings(), Progress()), None

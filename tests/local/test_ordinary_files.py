@@ -24,7 +24,8 @@ REQUIREMENTS = {
     ),
     "markers": "my-lib<2 ; python_version >= '3'\nmy-lib>5; os_name == 'nt'\ntorch==2.1\n",
     "options": (
-        "-i https://example.invalid\n--no-binary :all:\n--require-hashes\nmy-lib<2\ntorch==2.1\n"
+        "-i https://example.invalid/cu128\n--no-binary :all:\n--require-hashes\n"
+        "my-lib<2\ntorch==2.1\n"
     ),
     "include": "--requirement='dossier é/more.txt'\n-rdossier é\\more.txt\n",
     "pasted": "my-lib\u00a0<2\u200b\ntorch==2.1\n",

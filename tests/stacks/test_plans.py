@@ -115,7 +115,7 @@ def test_plans_without_cuda_and_renders(planned, tmp_path, stack, arch):
     image = Image("0" * 64, [], [], {}, {"NVTE_FUSED_ATTN": "1"}, "")
     files = render(
         plan, Base(plan.recipe.base, image, None), Uv(HostSettings(), plan.inventory), {"a": "b"}
-    )
+    ).files
     assert f'PYTORCH_ROCM_ARCH="{arch}"' in files["Dockerfile"].decode()
     assert (b"rocmimg-unset.pth" in files["steps/seal/step.json"]) == (stack in ("miles", "vime"))
 

@@ -102,6 +102,7 @@ class Index:
         self.requests = []
         self.login = login
         self.upload_times = True
+        self.status_of_unknown_names = 404
         index = self
 
         class Handler(http.server.BaseHTTPRequestHandler):
@@ -152,6 +153,13 @@ class Index:
             and authorization != f"Basic {base64.b64encode(self.login.encode()).decode()}"
         ):
             return 401, "text/plain", b""
+        path = path.partition("?")[0]
+        if path.rstrip("/") == "/links":
+            links = [
+                f'<a href="/files/{name}#sha256={hashlib.sha256(entry[1]).hexdigest()}">{name}</a>'
+                for name, entry in self.files.items()
+            ]
+            return 200, "text/html", "\n".join(links).encode()
         _, area, name = [*path.replace("%2B", "+").rstrip("/").split("/"), ""][:3]
         if area == "files" and name in self.files:
             return 200, "application/octet-stream", self.files[name][1]
@@ -167,6 +175,6 @@ class Index:
             if area == "simple" and project == name
         ]
         if not listed:
-            return 404, "text/plain", b""
+            return self.status_of_unknown_names, "text/plain", b""
         page = {"meta": {"api-version": "1.1"}, "name": name, "files": listed}
         return 200, "application/vnd.pypi.simple.v1+json", json.dumps(page).encode()

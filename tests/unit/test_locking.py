@@ -4,57 +4,12 @@ import json
 import re
 from dataclasses import replace
 
-import pytest
-import tomlkit
-
 from rocmimg.build.job import Job
 from rocmimg.build.options import Options
 from rocmimg.recipe.load import load_target
-from tests.support.fake_engine import FakeEngine
+from tests.support.fake_engine import BASE
 from tests.support.packages import project_files, write_files
 from tests.support.repositories import commit
-
-BASE = "registry.invalid/base:1"
-
-
-@pytest.fixture
-def engine(monkeypatch, tmp_path):
-    engine = FakeEngine(monkeypatch, tmp_path)
-    engine.pull(BASE, "a")
-    return engine
-
-
-class Project:
-    def __init__(self, folder, cli):
-        self.folder, self.cli, self.lock = folder, cli, folder / "app-gfx942.lock"
-        self.write()
-
-    def write(self, requires=("small", "torch==2.1"), **recipe):
-        files = {"rocmimg.toml": tomlkit.dumps({"base": BASE, **recipe})}
-        write_files(self.folder, project_files("app", requires) | files)
-
-    def run(self, command, *flags, arch="gfx942", status=0):
-        ran = self.cli(command, self.folder, f"--arch={arch}", *flags)
-        assert ran.status == status, ran.err
-        return ran
-
-    def planned(self, *flags):
-        return self.run("plan", "--json", *flags).json
-
-    def immutable_tag(self):
-        job = Job(load_target(str(self.folder)), "gfx942", Options(registry="registry.invalid"))
-        (tag,) = [
-            tag
-            for tag in job.render_to(self.folder.with_name("context")).tags
-            if re.search(r":gfx942-\w+$", tag)
-        ]
-        return tag
-
-
-@pytest.fixture
-def project(engine, index, cli, tmp_path):
-    index.wheel("small", "1.0")
-    return Project(tmp_path / "app", cli)
 
 
 def test_plan_prints_each_decision_and_writes_nothing(project):

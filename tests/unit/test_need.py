@@ -3,7 +3,7 @@
 import pytest
 from packaging.requirements import Requirement
 
-from rocmimg.plan.refusals import PlanRefusedError, Remedy
+from rocmimg.plan.refusals import PlanRefusedError
 from rocmimg.project.need import Need
 from rocmimg.project.rules import RecipeKey
 
@@ -37,4 +37,12 @@ def test_refusal_carries_its_remedy_as_a_value(plan, index):
     index.wheel("pycuda", "1.0")
     with pytest.raises(PlanRefusedError) as refusal:
         plan("a")
-    assert refusal.value.remedies == [Remedy(RecipeKey.DROP, ("pycuda",))]
+    (remedy,) = refusal.value.safe_remedies
+    assert remedy.key is RecipeKey.DROP
+    assert remedy.entries == ("pycuda",)
+
+
+def test_marker_may_follow_an_address_without_a_space_as_in_uv():
+    need = Need.parse("lib @ git+https://example.test/lib.git@abc; os_name == 'posix'")
+    assert need.url == "git+https://example.test/lib.git@abc"
+    assert need.marker

@@ -107,6 +107,7 @@ def test_uv_tables_are_neither_copied_nor_ignored_whole(plan, index, tmp_path):
         "tool.uv.prerelease",
         "tool.uv.exclude-dependencies",
         "a",
+        "index of a",
         "torch",
     }
 

@@ -65,7 +65,7 @@ def test_pyproject_loses_its_cuda_builds_and_keeps_the_rest(cli, tmp_path):
 
 def test_requirements_file_stands_alone_afterwards(cli, tmp_path):
     (tmp_path / "requirements.txt").write_text(
-        "# top\n-r gpu.txt\nray[default]  # cluster\n--extra-index-url x\n"
+        "# top\n-r gpu.txt\nray[default]  # cluster\n--extra-index-url https://x.invalid/cu128\n"
     )
     (tmp_path / "gpu.txt").write_text("torch\neinops\n")
     assert cli("prune", tmp_path, "-o", tmp_path / "out.txt").status == 0

@@ -7,6 +7,7 @@ import pytest
 import tomlkit
 
 from rocmimg.build.job import Job
+from rocmimg.build.options import Options
 from rocmimg.errors import InputError, RefusedError
 from rocmimg.image.inventory import Installed
 from rocmimg.policy import load_policy
@@ -209,3 +210,27 @@ def test_date_makes_a_build_repeatable_only_once_it_is_over(tmp_path, days_from_
     day = (datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(days_from_now)).date()
     (tmp_path / "rocmimg.toml").write_text(f'base = "localhost/base"\nexclude-newer = {day}')
     assert Job(load_target(str(tmp_path)), "gfx942").locks.is_repeatable is repeatable
+
+
+def test_child_recipe_changes_one_key_of_a_table(tmp_path):
+    write_files(tmp_path, {"rocmimg.toml": 'extends = "skyrl"\n[smoke]\ngpus = 8\n'})
+    assert load_target(str(tmp_path)).for_arch("gfx942").smoke.gpus == 8
+    write_files(tmp_path, {"rocmimg.toml": 'base = "b"\n[smoke]\ngpus = 8\n'})
+    with pytest.raises(InputError, match=r"smoke\.command: Field required"):
+        load_target(str(tmp_path)).for_arch("gfx942")
+
+
+def test_source_flag_keeps_the_projects_place_in_another_copy(tmp_path):
+    recipe = (
+        'base="b"\n[source]\ngit="/x/repo"\nrev="main"\nsubdirectory="python"\nsubmodules=true\n'
+    )
+    write_files(tmp_path, {"rocmimg.toml": recipe, "copy/python/setup.py": ""})
+
+    def source(flag):
+        return Job(load_target(str(tmp_path)), "gfx942", Options(source=str(flag))).recipe.source
+
+    assert source("/x/fork@fix").submodules
+    assert source("/x/fork@fix").subdirectory == "python"
+    assert source(tmp_path / "copy").subdirectory == "python"
+    assert source(tmp_path / "copy/python").subdirectory == ""
+    assert source("pypi:app==1.0").subdirectory == ""

@@ -9,13 +9,13 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
+from rocmimg.build.publishing import published_digest, warn_of_large_base, warn_of_large_layers
 from rocmimg.engine import EngineFacts
 from rocmimg.errors import InputError, ServiceError
 from rocmimg.image.model import Image
 from rocmimg.image.reference import Reference
 from rocmimg.image.registry_config import find_registry
 from rocmimg.inspection.base import obtain
-from rocmimg.publish.publishing import published_digest, warn_of_large_base, warn_of_large_layers
 from rocmimg.registry.client import INDEXES, MANIFESTS, Client, RemoteImage
 from rocmimg.registry.pulling import require_room
 from rocmimg.registry.transport import RateLimitError

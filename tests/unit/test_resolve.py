@@ -242,7 +242,9 @@ def test_index_without_upload_times_offers_the_ways_out(plan, index):
     index.wheel("a", "1.0")
     index.upload_times = False
     message = refusal(plan, "a", recipe={"exclude-newer": datetime.date(2026, 7, 22)})
-    assert all(words in message for words in ("no upload times", "--locked", "--no-exclude-newer"))
+    assert all(
+        words in message for words in ("no upload times", "undated-indexes", "--no-exclude-newer")
+    )
 
 
 def test_index_that_is_down_is_network_trouble(plan, index, monkeypatch):

@@ -8,10 +8,10 @@ import re
 import pytest
 
 from rocmimg import secrets
+from rocmimg.build.publishing import MUST_PASS, require_publishable
 from rocmimg.errors import BuildError, RefusedError, ServiceError
 from rocmimg.image.inventory import Installed
 from rocmimg.image.report import CheckResult, Report
-from rocmimg.publish.publishing import MUST_PASS, require_publishable
 from rocmimg.registry.transport import Transport
 from rocmimg.system.index_settings import HostSettings
 from tests.support.packages import project_files, write_files

@@ -10,12 +10,12 @@ from rocmimg.image import labels
 from rocmimg.image.report import Report
 from rocmimg.inspection.reports import note_own_build, read_image_report
 from rocmimg.plan.model import Plan
-from rocmimg.render.context import Files
+from rocmimg.render.context import BuildContext
 from rocmimg.system import storage
 
 
 def build_checked(
-    runner: Runner, plan: Plan, files: Files, tags: Sequence[str]
+    runner: Runner, plan: Plan, context: BuildContext, tags: Sequence[str]
 ) -> tuple[str, Report]:
     """Build and tag an image, and return its id and its report.
 
@@ -28,7 +28,7 @@ def build_checked(
     memory = storage.cache_dir("locks") / f"{key}.not-checked"
     if memory.exists():
         guess = ",".join(re.findall(r"[\w-]+", memory.read_text("ascii", "ignore")))
-    with runner.context(files) as build:
+    with runner.context(context) as build:
         image = build({labels.NOT_CHECKED: guess})
         report = read_image_report(runner.engine, image)
         actual = ",".join(report.not_checked)

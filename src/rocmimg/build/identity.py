@@ -6,7 +6,9 @@ That hash can be had without the base's layers, so a published image is never re
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
+from typing import Any
 
 from rocmimg import __version__
 from rocmimg.build.locks import Locks
@@ -17,9 +19,12 @@ from rocmimg.image import labels
 from rocmimg.image.names import local_name, published_names
 from rocmimg.image.reference import Reference
 from rocmimg.plan.lock import Lock
+from rocmimg.plan.model import Plan
+from rocmimg.plan.packages import PRETEND_VERSION
 from rocmimg.plan.planner import project_tree
 from rocmimg.progress import Progress
-from rocmimg.recipe.model import Recipe, Source
+from rocmimg.project.tested import LOCK_NAMES
+from rocmimg.recipe.model import Component, Recipe, Source
 from rocmimg.secrets import without_credentials
 from rocmimg.sources import git
 from rocmimg.sources.fetch import Fetcher
@@ -30,6 +35,7 @@ from rocmimg.system.resources import CONSTRAINTS, TEMPLATES
 
 _NOT_OF_THE_IMAGE = {"description", "tested", "base", "arch", "reset", "extends"}
 _ADDRESSES = ("git", "rev", "path", "url", "sha256", "index")
+_MANIFEST_NAMES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt", *LOCK_NAMES)
 
 
 def tags(order: Order, inputs: str) -> list[str]:
@@ -53,16 +59,15 @@ def image_labels(planned: Planned, inputs: str) -> dict[str, str]:
     address = recipe.source.git or recipe.source.url or ""
     if ":" not in address:  # a path on this machine
         address = ""
-    launch = recipe.model_dump(
-        mode="json", include={"run", "smoke"}, exclude_defaults=True, by_alias=True
-    )
+    revision, is_dirty = _revision_of(plan)
     return {
         labels.FORMAT: str(labels.FORMAT_VERSION),
         labels.NAME: recipe.name,
         labels.ARCH: plan.arch,
         labels.INPUTS: inputs,
         labels.VERSIONS: json.dumps({name: plan.versions[name] for name in plan.protected}),
-        labels.LAUNCH: json.dumps(launch),
+        labels.LAUNCH: json.dumps(_launch_settings(recipe)),
+        labels.DIRTY: json.dumps(is_dirty),
         labels.SKIPPED: ",".join(recipe.skip_checks),
         # Only the finished checks can tell; `build` sets it, and plain `docker build` cannot.
         labels.NOT_CHECKED: "unknown",
@@ -70,10 +75,47 @@ def image_labels(planned: Planned, inputs: str) -> dict[str, str]:
         "org.opencontainers.image.title": recipe.name,
         # Empty rather than absent, or the base's own would show through.
         "org.opencontainers.image.source": without_credentials(address),
-        "org.opencontainers.image.revision": _revision_of(plan.source) or "",
+        "org.opencontainers.image.revision": f"{revision}-dirty" if is_dirty else revision,
         "org.opencontainers.image.base.name": str(Reference.parse(planned.base.name)),
         "org.opencontainers.image.base.digest": planned.base.digest or "",
     }
+
+
+def _launch_settings(recipe: Recipe) -> dict[str, Any]:
+    """Return [run] and [smoke] for a label. A secret is passed on by its name alone."""
+    launch = recipe.model_dump(
+        mode="json", include={"run", "smoke"}, exclude_defaults=True, by_alias=True
+    )
+    if secrets := recipe.secret_variables:
+        run = launch.setdefault("run", {})
+        run["env"] = {key: value for key, value in run.get("env", {}).items() if key not in secrets}
+        run["forward"] = list(dict.fromkeys([*run.get("forward", []), *secrets]))
+    if recipe.smoke:
+        launch["smoke"]["command"] = without_credentials(recipe.smoke.command)
+    return launch
+
+
+def _revision_of(plan: Plan) -> tuple[str, bool]:
+    """Return the source's commit, or nothing, and whether the image's files differ from it."""
+    assert plan.recipe.source
+    if not isinstance(plan.source, Tree):
+        return "", False
+    folder = Path(plan.recipe.source.path or "")
+    if not plan.recipe.source.path or not folder.is_dir():
+        return plan.source.revision or "", False
+    commit = git.head(folder)
+    if commit is None:
+        return "", False
+    # The folder itself, since the plan's tree may be a patched copy.
+    tree = (
+        plan.source if plan.source.live else project_tree(Tree(folder, "", live=True), plan.recipe)
+    )
+    files = set(tree.files)
+    if files.difference(git.tracked_files(folder)):
+        return commit, True
+    # A changed file that stays out of the image, such as the recipe, does not count.
+    changed = git.changed_files(folder)
+    return commit, any(name in files or not (folder / name).is_file() for name in changed)
 
 
 def inputs_before_planning(locks: Locks, base: str, progress: Progress) -> str:
@@ -86,34 +128,60 @@ def inputs_before_planning(locks: Locks, base: str, progress: Progress) -> str:
 def planned_inputs(planned: Planned, progress: Progress) -> str:
     """Return the hash of a plan.
 
-    It equals `inputs_before_planning`, unless the plan holds what could not be known then.
+    It equals `inputs_before_planning` only if nothing went into the plan that could not be known
+    then. So an image that is found by that earlier hash is the one that a build would make.
     """
     order = planned.order
     fetcher = Fetcher(order.settings, progress, planned.plan.lock.sources)
     base = planned.base.digest or planned.base.image.id
-    return inputs_digest(order.recipe, order.arch, base, fetcher, _lock_to_hash(planned))
+    lock = planned.plan.lock if _depends_on_the_lock(planned) else None
+    digest = inputs_digest(order.recipe, order.arch, base, fetcher, lock)
+    if unforeseen := _unforeseen(planned.plan):
+        return storage.digest(digest, unforeseen)
+    return digest
 
 
-def _lock_to_hash(planned: Planned) -> Lock | None:
-    """Return the lock, unless the recipe and its date alone settle all that is in it."""
+def _depends_on_the_lock(planned: Planned) -> bool:
+    """Say whether the recipe, its date and the host's indexes leave anything in the lock open."""
     locks = planned.locks
-    plan = planned.plan
-    if locks.committed == plan.lock:
-        return locks.committed
-    if locks.committed or not locks.is_repeatable:
-        return plan.lock
-    payloads = [entry.package.payload for entry in plan.needs.direct.values()]
-    commits = [tree.revision for tree in payloads if isinstance(tree, Tree)]
-    follows_a_branch = any(
-        pin in commits and not name.endswith(pin) for name, pin in plan.lock.sources.items()
+    lock = planned.plan.lock
+    if locks.committed or not locks.is_repeatable or lock.torch:
+        return True
+    indexes = [*planned.order.settings.searched, *planned.plan.own_indexes]
+    if planned.plan.own_indexes or not all(index.dated for index in indexes):
+        return True
+    recipe = planned.plan.recipe
+    assert recipe.source
+    # These are looked up for the hash anyway.
+    hashed = set()
+    for source in (recipe.source, *recipe.components):
+        if source.git:
+            hashed.add(f"{without_credentials(source.git)}@{source.rev}")
+        elif not (isinstance(source, Component) and source.index):
+            hashed.add(without_credentials(source.url or source.pypi or ""))
+    return any(
+        key not in hashed and not key.endswith(f"@{pin}") for key, pin in lock.sources.items()
     )
-    return plan.lock if follows_a_branch else None
+
+
+def _unforeseen(plan: Plan) -> dict[str, str]:
+    """Return what only planning shows to matter: versions from tags, and files that are ignored."""
+    found = {}
+    components = [component.package for component in plan.components if not component.entry.version]
+    for package in (*components, *plan.from_source, *plan.needs.local.values()):
+        if PRETEND_VERSION in package.env and isinstance(package.payload, Tree):
+            found[f"version of {package.name}"] = package.env[PRETEND_VERSION]
+    if isinstance(plan.source, Tree):
+        for name in {*plan.needs.pruned, *plan.needs.files_read}.difference(plan.source.files):
+            found[name] = _file_digest(plan.source.root / name)
+    return found
 
 
 def inputs_digest(recipe: Recipe, arch: str, base: str, fetcher: Fetcher, lock: Lock | None) -> str:
     """Hash all that goes into an image, on the base with the digest or id `base`.
 
-    Paths count by their contents, so every checkout gives the same hash.
+    Paths count by their contents, so every checkout gives the same hash. Logins in addresses do
+    not count, and with a lock neither do the host's indexes, so every machine does too.
     """
     table = recipe.model_dump(mode="json", exclude=_NOT_OF_THE_IMAGE)
     assert recipe.source
@@ -126,17 +194,19 @@ def inputs_digest(recipe: Recipe, arch: str, base: str, fetcher: Fetcher, lock: 
     for patch in table["patches"]:
         if patch["file"]:
             patch["file"] = _file_digest(Path(patch["file"]))
-    if recipe.torch:
-        table["torch"]["index"] = without_credentials(recipe.torch.index)
     shipped = {}
     for folder in (TEMPLATES, CONSTRAINTS):
         for path in folder.rglob("*.*"):
             shipped[str(path.relative_to(folder))] = _file_digest(path)
+    settings = fetcher.settings
+    indexes = [(index.address, index.role.name, index.dated) for index in settings.searched]
+    versions = lock.dumps() if lock else [indexes, settings.strategy]
+    recipe_text = without_credentials(json.dumps(table, sort_keys=True, indent=0))
     probe = probe_files(checks=True)
-    return storage.digest(table, arch, base, shipped, probe, __version__, lock and lock.dumps())
+    return storage.digest(recipe_text, arch, base, shipped, probe, __version__, versions)
 
 
-def _content(source: Source, recipe: Recipe, fetcher: Fetcher) -> str:
+def _content(source: Source, recipe: Recipe, fetcher: Fetcher) -> object:
     if source.git:
         return fetcher.commit(source.git, str(source.rev))
     if source.pypi or not (source.path or source.url):
@@ -147,20 +217,18 @@ def _content(source: Source, recipe: Recipe, fetcher: Fetcher) -> str:
     payload = fetcher.fetch_address(source)
     if not isinstance(payload, Tree):
         return _file_digest(payload)
-    if source is recipe.source:
-        return project_tree(payload, recipe).digest
-    return payload.digest
+    if source is not recipe.source:
+        return payload.digest
+    # A manifest that git or Docker ignores is still read, and its mere presence changes the plan.
+    manifests = {}
+    for folder in (payload.root, payload.root / source.subdirectory):
+        for path in (folder / name for name in _MANIFEST_NAMES):
+            if path.is_file():
+                manifests[os.path.relpath(path, payload.root)] = storage.file_digest(path)
+    return project_tree(payload, recipe).digest, manifests
 
 
 def _file_digest(path: Path) -> str:
     if not path.is_file():
         raise InputError(f"{path} does not exist", "Correct its path in the recipe.")
     return storage.file_digest(path)
-
-
-def _revision_of(source: Tree | Path) -> str | None:
-    if not isinstance(source, Tree):
-        return None
-    if source.live:
-        return git.head(source.root)
-    return source.revision

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from rocmimg.build.options import Options
 from rocmimg.build.order import Order
 from rocmimg.build.planning import Planned, plan_order
 from rocmimg.build.runner import Runner
+from rocmimg.build.secret_files import write_secret_files
 from rocmimg.engine import PLATFORM_FLAG, Engine, find_engine
 from rocmimg.image.report import Report
 from rocmimg.inspection.base import pinned_for_build
@@ -21,7 +22,7 @@ from rocmimg.plan.model import Plan
 from rocmimg.plan.uv import Uv
 from rocmimg.progress import Progress, Unrepeated
 from rocmimg.recipe.load import Target
-from rocmimg.render.context import Files, synchronise
+from rocmimg.render.context import BuildContext, synchronise
 from rocmimg.render.dockerfile import FOLDERS, render, require_safe_output
 from rocmimg.system import storage
 
@@ -66,6 +67,8 @@ class Job:
     ) -> None:
         self.target = target
         self.options = options or Options()
+        if self.options.push:
+            self.options = self.options.with_registry()
         self.progress = progress or Progress()
         self.order = Order.from_options(target, arch, self.options)
         self.arch = self.order.arch
@@ -92,7 +95,7 @@ class Job:
     def resolve(self) -> Planned:
         """Make the plan, unless that is done. This may pull the base and ask the index."""
         if self._planned is None:
-            self._planned = self._plan(self.order)
+            self._planned = plan_order(self.order, self.locks, self.engine, self.said_once)
         return self._planned
 
     def write_lock(self) -> tuple[Path, Path]:
@@ -110,33 +113,52 @@ class Job:
         assert self.recipe.source
         sources = [self.recipe.source, *self.recipe.components]
         require_safe_output(folder, [Path(source.path) for source in sources if source.path])
-        order = self.order.leaving_out(folder)  # or each rendering would contain the last
-        planned = self.resolve() if order is self.order else self._plan(order)
+        order = self.order
+        planned = self.resolve()
         inputs = identity.planned_inputs(planned, self.said_once)
-        files = _context(planned, inputs)
+        context = _context(planned, inputs)
         with pinned_for_build(planned.base, self.engine):
-            synchronise(folder, files, FOLDERS)
+            synchronise(folder, context.files, FOLDERS)
         self._warn_if_local_base(planned, "Dockerfile")
-        secret_files = order.settings.build_secrets(storage.cache_dir("secrets"))
+        secret_path = storage.cache_dir("secrets") / f"{storage.digest(folder.resolve())[:16]}.json"
+        secret_files = write_secret_files(order.settings, context.secrets, secret_path)
         secrets = [f"id={name},src={path}" for name, path in secret_files.items()]
         command = self._command_for(folder, secrets)
         return Rendered(planned.plan, identity.tags(order, inputs), secrets, command)
 
     def build(self) -> Built:
+        """Build and check the image, and push it if the options say so."""
+        built = self.build_image()
+        if self.options.push:
+            return replace(built, tags=self.push(built))
+        return built
+
+    def push(self, built: Built) -> list[str]:
+        """Publish an image of this job, and return its names in registries."""
+        from rocmimg.build.publishing import push  # the registry's client is slow to import
+
+        options = self.options
+        return push(
+            self.engine,
+            built.id,
+            options.registry,
+            self.progress,
+            tags=options.remote_tags,
+            moving_tag=not options.no_moving_tag,
+        )
+
+    def build_image(self) -> Built:
         """Build the image without a tag, and tag it only when every check has had its say."""
         planned = self.resolve()
         inputs = identity.planned_inputs(planned, self.said_once)
-        files = _context(planned, inputs)
-        for note in self.locks.notes(planned.plan):
+        context = _context(planned, inputs)
+        for note in (*planned.plan.warnings, *self.locks.notes(planned.plan)):
             self.progress.warn(note)
         tags = identity.tags(self.order, inputs)
         runner = Runner(self.engine, self.order, self.progress)
         with pinned_for_build(planned.base, self.engine):
-            image, report = build_checked(runner, planned.plan, files, tags)
+            image, report = build_checked(runner, planned.plan, context, tags)
         return Built(self.recipe.name, self.arch, image, tags, report)
-
-    def _plan(self, order: Order) -> Planned:
-        return plan_order(order, self.locks, self.engine, self.said_once)
 
     def _command_for(self, folder: Path, secrets: Sequence[str]) -> list[str]:
         tag = f"{self.recipe.name}:{self.arch}"
@@ -155,6 +177,6 @@ class Job:
             )
 
 
-def _context(planned: Planned, inputs: str) -> Files:
+def _context(planned: Planned, inputs: str) -> BuildContext:
     uv = Uv(planned.order.settings, planned.plan.inventory)
     return render(planned.plan, planned.base, uv, identity.image_labels(planned, inputs))

@@ -45,7 +45,7 @@ class Locks:
         """What the planner takes from these locks."""
         # With a date and no lock, the answer must not depend on what this machine built before.
         keep_versions = bool(self.committed) or not self.order.is_dated
-        return Reuse(self.previous, self.order.options.locked, keep_versions)
+        return Reuse(self.previous, self.order.options.locked, keep_versions, bool(self.committed))
 
     @property
     def base_digest(self) -> str | None:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import datetime
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rocmimg.build.options import Options
 from rocmimg.image.reference import Reference
 from rocmimg.policy import load_policy
-from rocmimg.recipe.load import Target, source_from_flag
+from rocmimg.recipe.load import RECIPE_FILE, Target, source_from_flag
+from rocmimg.recipe.merge import RawTable
 from rocmimg.recipe.model import Recipe
+from rocmimg.secrets import has_credentials, hide, hide_credentials_in, is_secret
 from rocmimg.system import storage
 from rocmimg.system.index_settings import HostSettings
 
@@ -39,15 +42,17 @@ class Order:
         if options.base:
             changes["base"] = options.base
         if options.source:
-            changes["source"] = source_from_flag(options.source)
+            changes["source"] = _replacement_source(target, options.source)
         if options.no_exclude_newer:
             changes["reset"] = ["exclude-newer"]
-        recipe = target.for_arch(arch, changes)
+        recipe = _without_own_files(target.for_arch(arch, changes), target)
+        _hide_secrets(recipe, options)
         for name in (str(recipe.base), *options.tags):
             Reference.parse(name)
         today = datetime.datetime.now(datetime.timezone.utc).date()
         is_dated = recipe.exclude_newer is not None and recipe.exclude_newer < today
-        return cls(target, arch, options, recipe, HostSettings.discover(), is_dated)
+        settings = HostSettings.discover().with_undated(recipe.undated_indexes)
+        return cls(target, arch, options, recipe, settings, is_dated)
 
     @property
     def base_name(self) -> str:
@@ -67,16 +72,46 @@ class Order:
             self.recipe.name,
             self.arch,
             self.base_name,
-            self.settings.indexes,
+            self.settings.addresses,
         )
         return storage.digest(*distinguishing, self.is_dated)[:16]
 
-    def leaving_out(self, folder: Path) -> Order:
-        """Return the same order, with this folder excluded if it is inside the project."""
-        assert self.recipe.source
-        source = self.recipe.source.path
-        if source is None or not folder.resolve().is_relative_to(source):
-            return self
-        pattern = f"/{folder.resolve().relative_to(source)}/"
-        recipe = self.recipe.model_copy(update={"exclude": [*self.recipe.exclude, pattern]})
-        return replace(self, recipe=recipe)
+
+def _replacement_source(target: Target, flag: str) -> RawTable:
+    """Read --source. Another copy of the same repository has the project in the same place."""
+    source: RawTable = dict(source_from_flag(flag))
+    old = target.table.get("source", {})
+    subdirectory = old.get("subdirectory")
+    # A folder may also be the subdirectory itself.
+    has_it = subdirectory and "path" in source and Path(source["path"], subdirectory).is_dir()
+    if subdirectory and ("git" in source or has_it):
+        source["subdirectory"] = subdirectory
+    if "git" in source and old.get("submodules"):
+        source["submodules"] = True
+    return source
+
+
+def _without_own_files(recipe: Recipe, target: Target) -> Recipe:
+    """Exclude the recipe's files from the project, whatever their names. They may hold secrets."""
+    assert recipe.source
+    patterns = []
+    for file in target.chain:
+        if (
+            recipe.source.path
+            and file.is_relative_to(recipe.source.path)
+            and file.name != RECIPE_FILE
+        ):
+            relative = str(file.relative_to(recipe.source.path))
+            patterns.append("/" + re.sub(r"([\[\]*?\\ ])", r"\\\1", relative))
+    return recipe.model_copy(update={"exclude": [*recipe.exclude, *patterns]})
+
+
+def _hide_secrets(recipe: Recipe, options: Options) -> None:
+    """Keep the recipe's secrets out of logs, where a build step may print them."""
+    hide_credentials_in(options.source or "")
+    variables = [recipe.secret_variables, recipe.build_env]
+    variables += [component.env for component in recipe.components]
+    for table in variables:
+        for name, value in table.items():
+            if is_secret(name, value) and not has_credentials(value):
+                hide(value)

@@ -11,12 +11,13 @@ from pathlib import Path
 
 from rocmimg.build.diagnosis import diagnose
 from rocmimg.build.order import Order
+from rocmimg.build.secret_files import write_secret_files
 from rocmimg.engine import BuildRequest, Engine
 from rocmimg.errors import BuildError
 from rocmimg.probe.cpus import usable_cpus
 from rocmimg.probe.protocol import STEP_MARK
 from rocmimg.progress import Progress
-from rocmimg.render.context import Files, synchronise
+from rocmimg.render.context import BuildContext, Files, synchronise
 from rocmimg.render.dockerfile import FOLDERS
 from rocmimg.system import storage
 
@@ -49,7 +50,7 @@ class Runner:
     progress: Progress
 
     @contextlib.contextmanager
-    def context(self, files: Files, purpose: str = "image") -> Iterator[Build]:
+    def context(self, context: BuildContext, purpose: str = "image") -> Iterator[Build]:
         """Write a context into the cache, and give a function that builds it.
 
         The folder is kept afterwards, so that the engine is sent only what changes.
@@ -58,9 +59,11 @@ class Runner:
         key = _name_in_cache(self.order)
         folder = storage.cache_dir("contexts") / f"{key}-{purpose}"
         with storage.locked(folder.with_name(key)), storage.scratch() as private:
-            last_id = self._update(folder, files)
+            last_id = self._update(folder, context.files)
             # A daemon cannot see our CPU quota, so the build is told.
-            secrets = self.order.settings.build_secrets(private, jobs=usable_cpus())
+            secrets = write_secret_files(
+                self.order.settings, context.secrets, private / "secret.json", usable_cpus()
+            )
             flags = self.engine.prepare_context([folder / name for name in FOLDERS], self.progress)
             started = False
 

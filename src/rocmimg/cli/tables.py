@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rocmimg.cli.terminal import STATUS_COLOURS, say, show_table
+from rocmimg.cli.terminal import STATUS_COLOURS, say, show_table, wrapped
 from rocmimg.image.report import Report
 from rocmimg.project.findings import Action, Finding
 
 if TYPE_CHECKING:
+    from rocmimg.plan.model import Plan
     from rocmimg.publish.batch import Outcome
 
 _PLAN_COLOURS: dict[str, str] = {
     Action.OVERRULED: "yellow",
     Action.CHANGED: "yellow",
     Action.HELD_BACK: "yellow",
+    Action.DEPARTED: "yellow",
 }
 
 
@@ -39,11 +41,32 @@ def show_findings(findings: list[Finding], verbose: bool) -> None:
 
 
 def _shared_row(action: Action, findings: list[Finding]) -> tuple[Action, str, str]:
+    names = list(dict.fromkeys(finding.name for finding in findings))
     if action is Action.KEPT:
-        names = ", ".join(dict.fromkeys(finding.name for finding in findings))
-        return action, f"{len(findings)} requirements", f"not GPU builds: {names}"
+        why = f"not on the list of CUDA-only packages: {', '.join(names)}"
+        return action, _counted(len(names), "requirement"), why
     why = "needed, and not in the base; --verbose lists them"
-    return action, f"{len(findings)} packages", why
+    return action, _counted(len(names), "package"), why
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def show_plan(plan: Plan, base_name: str, verbose: bool) -> None:
+    """Print what a plan is for, its findings, and then its warnings once more."""
+    say(wrapped(f"{plan.recipe.name} for {plan.arch} on {base_name}"))
+    if plan.revision:
+        say(f"Source: commit {plan.revision}")
+    protected = ", ".join(f"{name} {plan.versions[name]}" for name in plan.protected)
+    say(wrapped(f"Protected: {protected}") + "\n")
+    show_findings(plan.findings, verbose)
+    warnings = [finding for finding in plan.findings if finding.warning]
+    if not warnings:
+        say("\nNo warnings.")
+        return
+    say(f"\n{_counted(len(warnings), 'warning')}:")
+    show_table(("what", "why"), [(finding.subject, finding.reason) for finding in warnings])
 
 
 def show_report(report: Report) -> None:

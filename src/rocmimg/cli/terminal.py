@@ -31,8 +31,11 @@ json_documents: list[object] = []
 #: Control characters other than tab and newline, and surrogates, which cannot be encoded.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _COLUMN_GAP = "  "
-#: A longer cell pushes the rest of its own row to the right.
+#: A longer cell has a line to itself on a terminal. Elsewhere it pushes the rest of its row right.
 _WIDEST_COLUMN = 48
+#: On a terminal, the share of its width that one of the first columns may take.
+_WIDEST_SHARE = 0.34
+_LONG_ADDRESS = re.compile(r"\S*://\S{40,}")
 #: With less room than this, the last column is not wrapped.
 _LEAST_ROOM_TO_WRAP = 30
 
@@ -60,18 +63,31 @@ def say(text: str = "") -> None:
     click.echo(printable(text))
 
 
+def wrapped(text: str) -> str:
+    """Break each line of a text between words to fit a terminal. Elsewhere it stays whole."""
+    if not sys.stdout.isatty():
+        return text
+    width = shutil.get_terminal_size().columns
+    return "\n".join(_wrapped(line, width - 2, 2) for line in text.split("\n"))
+
+
+def _labelled(label: str, colour: str, text: str) -> None:
+    line = wrapped(f"{label} {printable(text)}")
+    click.echo(_styled(label, colour) + line.removeprefix(label), file=sys.stderr)
+
+
 def warn(text: str) -> None:
     """Print a warning to standard error."""
-    click.echo(f"{_styled('warning:', 'yellow')} {printable(text)}", file=sys.stderr)
+    _labelled("warning:", "yellow", text)
 
 
 def show_error(error: RocmimgError, prefix: str = "") -> None:
     """Print an error and its hint to standard error. With --debug its traceback comes first."""
     if logging := sys.modules.get("logging"):  # --debug would have imported it
         logging.getLogger(__name__).debug("", exc_info=error)
-    click.echo(f"{_styled('error:', 'red')} {printable(prefix + str(error))}", file=sys.stderr)
+    _labelled("error:", "red", prefix + str(error))
     if error.hint:
-        click.echo(f"{_styled('next:', 'cyan')} {printable(error.hint)}", file=sys.stderr)
+        _labelled("next:", "cyan", error.hint)
 
 
 def show_json(value: object, indent: int | None = 2) -> None:
@@ -105,20 +121,38 @@ def show_table(
     table = [[_as_one_line(name.upper()) for name in header]]
     for row in rows:
         table.append([_as_one_line(cell) for cell in row])
+    columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else 0
+    widest = min(_WIDEST_COLUMN, int(columns * _WIDEST_SHARE)) or _WIDEST_COLUMN
     widths = []
     for column in range(len(header) - 1):
         longest = max(len(row[column]) for row in table)
-        widths.append(min(longest, _WIDEST_COLUMN))
+        widths.append(min(longest, widest))
     indent = sum(widths) + len(_COLUMN_GAP) * len(widths)
-    room = 0
-    if sys.stdout.isatty():
-        room = shutil.get_terminal_size().columns - indent
+    room = columns - indent
     for *first_cells, last_cell in table:
-        parts = []
+        line = ""
+        start = 0
         for cell, width in zip(first_cells, widths, strict=True):
-            parts.append(_styled(cell.ljust(width), colours.get(cell)))
-        parts.append(_wrapped(last_cell, room, indent))
-        click.echo(_COLUMN_GAP.join(parts).rstrip())
+            if len(cell) > width and room >= _LEAST_ROOM_TO_WRAP:
+                line += _wrapped(_shortened(cell, columns - start), columns - start, start)
+                line += "\n" + " " * (start + width)
+            else:
+                line += _styled(cell.ljust(width), colours.get(cell))
+            line += _COLUMN_GAP
+            start += width + len(_COLUMN_GAP)
+        click.echo((line + _wrapped(_shortened(last_cell, room), room, indent)).rstrip())
+
+
+def _shortened(text: str, room: int) -> str:
+    """Cut the middle out of each address that cannot fit on a line. Its ends say the most."""
+
+    def cut(match: re.Match[str]) -> str:
+        if len(match[0]) <= room or room < _LEAST_ROOM_TO_WRAP:
+            return match[0]
+        half = (room - len("...")) // 2
+        return f"{match[0][:half]}...{match[0][-half:]}"
+
+    return _LONG_ADDRESS.sub(cut, text)
 
 
 def _as_one_line(cell: str) -> str:

@@ -14,6 +14,8 @@ VERSIONS = "io.rocmimg.versions"
 LAUNCH = "io.rocmimg.launch"
 #: Ids of the checks that did not run, separated by commas.
 NOT_CHECKED = "io.rocmimg.not-checked"
+#: "true" if the source was a working folder that differed from its commit, or else "false".
+DIRTY = "io.rocmimg.dirty"
 SKIPPED = "io.rocmimg.skipped"
 #: Any base may carry this text. Images inherit it, and every report repeats it.
 NOTICE = "io.rocmimg.notice"

@@ -87,6 +87,25 @@ def obtain(engine: Engine, name: str, progress: Progress, digest: str | None = N
     return Base(name, image, _digest_in_registry(engine, image, reference, progress))
 
 
+def current_digest(engine: Engine, name: str, progress: Progress) -> str | None:
+    """Return the digest that a base's name stands for in its registry now.
+
+    None leaves it to the image that the engine has or pulls.
+    """
+    from rocmimg.registry.client import Client
+
+    reference = Reference.parse(name)
+    if reference.is_local or reference.digest:
+        return None if reference.is_local else reference.digest
+    if engine.inspect(name) and obtain(engine, name, progress).is_only_here:
+        return None
+    try:
+        return Client(reference.registry, progress).digest(reference)
+    except ServiceError as error:  # the engine may have a mirror or a proxy that we lack
+        progress.warn(f"cannot look up {reference}, so {engine.name}'s copy of it is used: {error}")
+        return None
+
+
 def _digest_in_registry(
     engine: Engine, image: Image, reference: Reference, progress: Progress
 ) -> str | None:

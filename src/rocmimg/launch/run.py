@@ -14,6 +14,7 @@ from rocmimg.launch.devices import device_flags
 from rocmimg.launch.host import NO_GPUS, Host
 from rocmimg.probe.cpus import cpu_quota
 from rocmimg.recipe.model import Run
+from rocmimg.secrets import is_secret
 
 #: Reward workers and Ray run out of the usual 1,024 descriptors.
 DEFAULT_LIMITS = {"nofile": 65536}
@@ -107,7 +108,11 @@ def _pass_variables(
             values[name] = value
         else:
             given_by_name.append(name)
-    secrets = {name: value for name, value in values.items() if SECRET_NAME.search(name)}
+    secrets = {
+        name: value
+        for name, value in values.items()
+        if SECRET_NAME.search(name) or is_secret(name, value)
+    }
     set_on_host = [name for name in forwarded_names(run) if name in host.env]
     by_name = dict.fromkeys([*secrets, *given_by_name, *set_on_host])
     flags = [f"--env={name}={value}" for name, value in values.items() if name not in by_name]

@@ -16,6 +16,7 @@ from rocmimg.launch.host import NO_GPUS, Host
 from rocmimg.launch.images import Launch
 from rocmimg.launch.run import RunCommand, RunOptions, run_arguments
 from rocmimg.progress import Progress
+from rocmimg.recipe.load import load_target
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,22 @@ def prepare_run(
             progress.warn("there is no AMD GPU here, so the container gets none")
             options = replace(options, gpus=NO_GPUS)
 
+    own_secrets = _secrets_in_recipe(wanted.target, launch.arch)
+    options = replace(options, env=[*own_secrets, *options.env])
     facts = engine.read_facts()
     start = run_arguments(facts, found.name, command, launch.run, options, host)
     engine_flags = start.arguments[: start.arguments.index(found.name)]
     for warning in launch_warnings(host, facts, engine_flags):
         progress.warn(warning)
     return start
+
+
+def _secrets_in_recipe(target: str, arch: str | None) -> list[str]:
+    """Return NAME=VALUE for each secret that the image lacks, if the target is its recipe."""
+    if not arch or not Path(target).exists() or not images.stack_name(target):
+        return []
+    recipe = load_target(target).for_arch(arch, {"base": "unused"})
+    return [f"{name}={value}" for name, value in recipe.secret_variables.items()]
 
 
 def export_job(wanted: Wanted, gpus: int | None, progress: Progress) -> dict[str, object]:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from rocmimg.errors import RefusedError
 from rocmimg.plan.lock import LockedPackage, Resolution, Reuse
 from rocmimg.plan.problem import Pin, Problem, Release
 from rocmimg.plan.refusals import stale_lock, unwanted_names
 from rocmimg.plan.uv import Uv
-from rocmimg.secrets import without_credentials
+from rocmimg.secrets import has_credentials, without_credentials
 from rocmimg.system import storage
+from rocmimg.system.indexes import Index, plain_address, with_login
 
 
 def problem_digest(target: Sequence[str], problem: Problem) -> str:
@@ -23,6 +25,7 @@ def problem_digest(target: Sequence[str], problem: Problem) -> str:
     fields = vars(problem) | {
         "preferences": None,
         "index": problem.index and without_credentials(problem.index),
+        "indexes": problem.indexes.for_digest(),
         "leaves": sorted(set(problem.leaves).difference(unwanted_names(()))),
         "stubs": [(stub.name, stub.version, stub.requires) for stub in problem.stubs],
     }
@@ -50,6 +53,23 @@ class Answers:
             return self._reuse.previous.resolution
         return Resolution(inputs="")
 
+    @property
+    def needed_indirectly_before(self) -> list[str]:
+        """The packages with an origin of their own that the previous lock's graph led to."""
+        previous = self._reuse.previous
+        return (previous.resolution.needed_indirectly or []) if previous else []
+
+    def yield_to_project_lock(self, digest: str | None) -> None:
+        """Forget the last run's versions if the project's own lock has changed since then."""
+        previous = self._reuse.previous
+        if previous and not self._reuse.is_committed and previous.resolution.tested != digest:
+            self._by_digest.pop(previous.resolution.inputs, None)
+            self._reuse = replace(self._reuse, previous=None)
+
+    def has_answer(self, problem: Problem) -> bool:
+        """Say whether this very problem is already answered."""
+        return problem_digest(self.uv.target, problem) in self._by_digest
+
     def reuse_or_solve(
         self, what: str, problem: Problem, solve: Callable[[], Resolution]
     ) -> Resolution:
@@ -69,30 +89,43 @@ class Answers:
         """Return what has to be installed, with the hashes of the files that suit the base."""
         added = problem.additions(pins)
         exact = [f"{name}=={pin.version}" for name, pin in added.items()]
-        releases = self.uv.releases(exact, problem.index, self.cutoff)
+        releases = self.uv.releases(exact, problem.indexes, self.cutoff, problem.index)
         packages = []
         for name, release in sorted(releases.items()):
-            named_index = _plain(problem.index)
-            if named_index != _plain(added[name].index):
-                named_index = None
-            packages.append(_locked(name, release, named_index))
+            index = _own_index(name, added[name], problem)
+            packages.append(_locked(name, release, index, by_url=bool(problem.index)))
         return packages
 
 
-def _plain(index: str | None) -> str | None:
-    return without_credentials(index).rstrip("/") if index else None
+def _own_index(name: str, pin: Pin, problem: Problem) -> Index | None:
+    """Return the recipe's or the project's index that supplied a package, if one did."""
+    supplier = plain_address(pin.index or "")
+    if pinned := problem.indexes.pinned.get(name):
+        if supplier != pinned.address:
+            message = f"{name} is pinned to {pinned.address}, and would come from {supplier}"
+            raise RefusedError(message, f'Name its file in the recipe: add = ["{name} @ ADDRESS"].')
+        return pinned
+    indexes = list(problem.indexes.searched)
+    if problem.index:
+        indexes.append(Index(problem.index))
+    return next((index for index in indexes if index.address == supplier), None)
 
 
-def _locked(name: str, release: Release, named_index: str | None) -> LockedPackage:
+def _locked(name: str, release: Release, index: Index | None, *, by_url: bool) -> LockedPackage:
     files = release.wheels or release.sdists
     if not files or not all(file.sha256 for file in files):
         message = f"the index gives no SHA-256 for {name} {release.version}"
         raise RefusedError(message, "Use an index that does.")
+    url = None
+    if index and (by_url or index.flat):
+        url = with_login(files[0].url, None)
+        if has_credentials(url):  # a signed address, which a lock must not hold
+            url = None
     return LockedPackage(
         name=name,
         version=release.version,
         kind="wheel" if release.wheels else "sdist",
         hashes=sorted(str(file.sha256) for file in files),
-        index=named_index,
-        url=without_credentials(files[0].url) if named_index else None,
+        index=index.address if index else None,
+        url=url,
     )

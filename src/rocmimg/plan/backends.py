@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import zipfile
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
 from urllib.parse import urlsplit
 
-from rocmimg.errors import BuildError, RefusedError
+from rocmimg.errors import BuildError, InputError, RefusedError
 from rocmimg.plan.context import Context
-from rocmimg.plan.lock import Resolution
-from rocmimg.plan.packages import Package
+from rocmimg.plan.lock import LockedPackage, Resolution, by_origin
+from rocmimg.plan.packages import Package, is_wheel, open_package
 from rocmimg.plan.problem import Problem
 from rocmimg.plan.refusals import refuse_unwanted, unwanted_names
-from rocmimg.plan.releases import locate, open_release, remote_requirements
-from rocmimg.plan.stubs import bare_stubs
+from rocmimg.plan.releases import fetch_source, locate, open_release, remote_requirements
+from rocmimg.plan.stubs import bare_stubs, supplied_stub
 from rocmimg.plan.uv_output import NoSolutionError
 from rocmimg.policy import load_policy
+from rocmimg.project.indexes import ProjectIndexes
 from rocmimg.project.metadata import Metadata
-from rocmimg.project.need import Need
-from rocmimg.recipe.model import Recipe
+from rocmimg.project.need import Need, merged_by_name
+from rocmimg.project.origins import Origin, origin_at
+from rocmimg.recipe.model import Recipe, Source
+from rocmimg.secrets import without_credentials
 from rocmimg.system import storage
+from rocmimg.system.indexes import Index
+from rocmimg.system.textfiles import inside
 
 
 def build_env(recipe: Recipe, arch: str | None) -> dict[str, str]:
@@ -53,7 +60,7 @@ def metadata_of(context: Context, package: Package, lock_as: str | None = None) 
         label = package.name or tree.origin
         context.progress.step(f"Asking the build backend of {label} for its requirements")
         with storage.scratch() as tools_folder:
-            context.uv.install_into(tools_folder, [tool.line for tool in tools.packages])
+            _install_tools(context, tools.packages, tools_folder)
             files = {"tools": tools_folder}
             files |= {f"source/{name}": tree.root / name for name in tree.files}
             answer, output = context.environment.ask("metadata", request, files)
@@ -69,6 +76,15 @@ def metadata_of(context: Context, package: Package, lock_as: str | None = None) 
     where = context.environment.key or context.environment.label
     key = storage.digest(package.digest, request, tools.packages, where)
     return Metadata.parse(storage.cached_json("metadata", key, ask))
+
+
+def _install_tools(context: Context, tools: Sequence[LockedPackage], folder: Path) -> None:
+    known = {index.address: index for index in context.indexes.every_index}
+    for address, packages in by_origin(tools).items():
+        index = known.get(address, Index(address)) if address else None
+        context.uv.install_into(folder, [package.line for package in packages], index)
+    wheels = [context.tool_files[tool.hashes[0]].as_uri() for tool in tools if tool.file]
+    context.uv.install_into(folder, wheels)
 
 
 def requirements_of_release(context: Context, name: str, version: str) -> list[str]:
@@ -94,7 +110,15 @@ def build_requirements(context: Context, package: Package, lock_as: str | None) 
     Protected names are left out: whatever torch a package asks to be built with, it gets the
     base's.
     """
-    problem = _build_problem(context, package)
+    needs = _build_needs(context, package)
+    origins = _build_origins(needs, package)
+    pinned = {name: origin for name, origin in origins.items() if isinstance(origin, Index)}
+    wheels = [
+        _build_wheel(context, name, origin)
+        for name, origin in origins.items()
+        if not isinstance(origin, Index)
+    ]
+    problem = _build_problem(context, needs, wheels, replace(context.indexes, pinned=pinned))
     what = f"the build requirements of {package.name or 'the project'}"
 
     def solve() -> Resolution:
@@ -111,26 +135,79 @@ def build_requirements(context: Context, package: Package, lock_as: str | None) 
         return Resolution(inputs="", packages=context.answers.locked_packages(pins, problem))
 
     answer = context.answers.reuse_or_solve(what, problem, solve)
+    packages = [locked for locked in answer.packages if not locked.file]
+    packages += [_handed_over(context, wheel) for wheel in wheels]
+    answer = answer.model_copy(update={"packages": packages})
     if lock_as:
         context.builds[lock_as] = answer
     return answer
 
 
-def _build_problem(context: Context, package: Package) -> Problem:
-    recipe = context.recipe
-    roots = set()
-    for line in (*package.build_requires, *recipe.build_requires.get(package.name, [])):
+def _build_needs(context: Context, package: Package) -> list[Need]:
+    needs = []
+    for line in (*package.build_requires, *context.recipe.build_requires.get(package.name, [])):
         need = Need.parse(line)
         wanted = context.rules.for_building.decide(need).written
         if wanted and need.applies(context.markers):
-            roots.add(str(wanted.unconditional().from_index(wanted.specifier)))
-    stubs = bare_stubs(context.rules.fixed_versions)
+            needs.append(wanted.unconditional())
+    return needs
+
+
+def _build_origins(needs: list[Need], package: Package) -> dict[str, Origin]:
+    origins: dict[str, Origin] = {}
+    for name, need in merged_by_name(needs, {}).items():
+        if name in package.build_origins:
+            origins[name] = package.build_origins[name]
+        elif need.url:
+            origin = origin_at(need.url, package.tree.root / package.subdirectory, name)
+            origins[name] = (
+                inside(origin, package.tree.root) if isinstance(origin, Path) else origin
+            )
+    return origins
+
+
+def _build_wheel(context: Context, name: str, origin: Path | Source) -> Package:
+    """Fetch a build requirement that has an address. Nothing is built just to build with."""
+    source = Source(path=str(origin)) if isinstance(origin, Path) else origin
+    address = without_credentials(source.git or source.url or str(source.path))
+    if source.git or not is_wheel(payload := fetch_source(context, source, prefer_wheel=True)):
+        raise RefusedError(
+            f"the build requirement {name} comes from {address}, which is not a wheel",
+            "Give the address of a wheel, or make it a component: a build can import those.",
+        )
+    wheel = open_package(payload)
+    if wheel.name != name:
+        raise InputError(f"{address} holds {wheel.name}, not {name}", "Correct the address.")
+    return wheel
+
+
+def _handed_over(context: Context, wheel: Package) -> LockedPackage:
+    assert isinstance(wheel.payload, Path)
+    context.tool_files[wheel.digest] = wheel.payload
+    return LockedPackage(
+        name=wheel.name, version=str(wheel.version), hashes=[wheel.digest], file=wheel.payload.name
+    )
+
+
+def _build_problem(
+    context: Context, needs: list[Need], wheels: list[Package], indexes: ProjectIndexes
+) -> Problem:
+    recipe = context.recipe
+    fixed_versions = context.rules.fixed_versions
+    stubs = bare_stubs(fixed_versions)
+    stubs += [supplied_stub(wheel.static, fixed_versions) for wheel in wheels if wheel.static]
+    exact = {stub.name: f"=={stub.version}" for stub in stubs}
+    overrides = [f"{name}{pin}" for name, pin in exact.items() if name in fixed_versions]
     return Problem(
-        roots=sorted(roots),
-        overrides=[f"{stub.name}=={stub.version}" for stub in stubs],
+        roots=sorted(
+            {str(need.from_index(exact.get(need.name, need.specifier))) for need in needs}
+        ),
+        constraints=sorted(str(need) for need in context.build_constraints if not need.url),
+        overrides=overrides,
         excludes=sorted(context.rules.dropped),
         stubs=stubs,
         leaves=unwanted_names(recipe.allow_cuda),
         exclude_newer=recipe.exclude_newer,
         wheels_only=True,
+        indexes=indexes,
     )

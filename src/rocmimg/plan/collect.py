@@ -1,51 +1,66 @@
-"""Gathers what the project asks for, following its extras, sub-packages and addresses."""
+"""Gathers what the project asks for, following its extras, groups and sub-packages."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
-from pydantic import ValidationError
 
 from rocmimg.errors import InputError
+from rocmimg.plan import settings
 from rocmimg.plan.backends import metadata_of
+from rocmimg.plan.components import PlannedComponent
 from rocmimg.plan.context import Context
-from rocmimg.plan.needs import DirectPackage, ProjectNeeds
+from rocmimg.plan.needs import ProjectNeeds
+from rocmimg.plan.origin_finder import OriginFinder
 from rocmimg.plan.packages import Package, open_package, require_python
-from rocmimg.plan.releases import fetch_source
-from rocmimg.project.findings import Action, Finding
+from rocmimg.plan.requirement_files import files_to_read, follow_options, report_unread_files
+from rocmimg.plan.routing import Router
+from rocmimg.project import layout
+from rocmimg.project.findings import Action
+from rocmimg.project.indexes import declared_indexes
 from rocmimg.project.manifest import Manifest
 from rocmimg.project.metadata import Metadata, require_extras
 from rocmimg.project.need import Need
-from rocmimg.project.origins import local_path, source_in_manifest, source_of_address
-from rocmimg.project.prune import Pruned, prune_file, prune_lines
-from rocmimg.project.requirements_file import LineKind, RequirementsFile, read_with_includes
-from rocmimg.project.tables import Table
+from rocmimg.project.origins import origin_at
+from rocmimg.project.prune import prune_file, prune_lines
+from rocmimg.project.pruned import Pruned
+from rocmimg.project.requirements_file import Line, LineKind, RequirementsFile, read_with_includes
 from rocmimg.recipe.model import Source
-from rocmimg.secrets import redact, without_credentials
 from rocmimg.sources.tree import Tree
+from rocmimg.system import storage
+from rocmimg.system.indexes import Index
 from rocmimg.system.textfiles import inside
 
+#: How the key of a local file's hash begins, among a lock's sources.
+LOCAL_FILE = "file:"
 
-def collect_needs(context: Context, project: Tree | Path) -> ProjectNeeds:
-    """Read the project's tree or wheel, and then the recipe's own requirements."""
+
+def collect_needs(
+    context: Context,
+    project: Tree | Path,
+    components: Sequence[PlannedComponent],
+    needed_indirectly: Collection[str] = (),
+) -> ProjectNeeds:
+    """Read the project's tree or wheel, and then the recipe's own requirements.
+
+    `needed_indirectly` names packages with an origin of their own that a dependency asks for.
+    """
     collector = _Collector(context, project)
-    recipe = context.recipe
-    assert recipe.source
+    needs = collector.needs
     if isinstance(project, Path):
         collector.add_wheel(open_package(project))
     else:
-        collector.add_main_project(
-            Manifest(project.root / recipe.source.subdirectory, project.root)
-        )
-    needs = collector.needs
-    for line in (*recipe.add, *recipe.no_deps):
-        need = Need.parse(line)
-        if need.name not in needs.local:
-            collector.add_need(need, None, from_recipe=True)
+        collector.add_main_project()
+    collector.add_recipe()
+    for component in components:
+        collector.router.hold_origins_of(component.package, component.metadata, component.entry)
+    collector.router.offer_linked_wheels()
+    collector.router.release(needed_indirectly)
     needs.findings = list(dict.fromkeys(needs.findings))
     return needs
 
@@ -55,15 +70,23 @@ class _Collector:
 
     def __init__(self, context: Context, project: Tree | Path) -> None:
         self.needs = ProjectNeeds()
+        self.router = Router(context, self.needs, self._add_path)
         self._context = context
         self._recipe = context.recipe
         self._rules = context.rules
         self._markers = context.markers
         self._project = project
+        self._main = None
+        if isinstance(project, Tree):
+            assert self._recipe.source
+            self._main = Manifest(project.root / self._recipe.source.subdirectory, project.root)
+        self._origins = OriginFinder(context, self.needs, self._main)
         #: Each folder with each extra of it that is done. None stands for its plain dependencies.
         self._visited: set[tuple[Path, str | None]] = set()
+        self._registered: set[Path] = set()
         self._local_manifests: dict[str, Manifest] = {}
         self._backend_answers: dict[Path, Metadata] = {}
+        self._declares_anything = False
 
     @property
     def _tree(self) -> Tree:
@@ -79,68 +102,105 @@ class _Collector:
         self.needs.local[package.name] = package
         require_extras(package.name, self._recipe.extras, package.static.extras)
         for need in package.static.needs:
-            self.add_need(need, None, self._recipe.extras)
+            self._add_need(need, None, self._recipe.extras)
 
-    def add_main_project(self, manifest: Manifest) -> None:
+    def add_main_project(self) -> None:
         """Add the project that the recipe names, with the recipe's extras and groups."""
-        files = self._requirements_files(manifest)
-        if files is None:
-            self._register(manifest)
-        else:
-            self._register(manifest, assumed_name=self._recipe.name)
-            self._visited.add((manifest.folder, None))
+        main = self._main
+        workspace = self._origins.workspace
+        assert main and workspace
+        top = workspace.top
+        self._read_settings(main, top)
+
+        files = files_to_read(self._recipe, main, workspace, self._tree.origin)
+        is_application = layout.is_application(main)
+        if is_application:
+            reason = "it has no build system and no single package, so it is copied, not installed"
+            self.needs.note(Action.KEPT, f"project {main.name}", str(main.name), reason)
+        assumed_name = None if files is None else self._recipe.name
+        self._register(main, assumed_name, install=not is_application)
+        if files is not None:
+            self._visited.add((main.folder, None))
             for file in files:
-                self._add_file(manifest.folder / file, manifest)
-        self._add_project(manifest, self._recipe.extras)
+                self._add_file(main.folder / file, main)
+        self._add_project(main, self._recipe.extras)
         for group in self._recipe.groups:
-            for need in manifest.group(group):
-                self.add_need(need, manifest)
-        for need in manifest.needs("tool", "uv", "constraint-dependencies"):
-            self._add_constraint(need)
-        self._add_overrides(manifest.needs("tool", "uv", "override-dependencies"))
+            for need in main.group(group):
+                self._add_need(need, main)
+        for need in top.needs("tool", "uv", "constraint-dependencies"):
+            self._add_constraint(need, top)
+        for need in self.needs.overrides.values():
+            self._hold(need, top)
+        for name in workspace.members:
+            self._hold(Need(name), top)
+        settings.read_index_strategy(self.needs, top)
+        report_unread_files(self.needs, self._recipe, main, is_empty=not self._declares_anything)
 
-    def _requirements_files(self, manifest: Manifest) -> list[str] | None:
-        """Return the files that take the place of the declared dependencies, if any do."""
-        if self._recipe.requirements is not None or manifest.installable:
-            return self._recipe.requirements
-        if not (manifest.folder / "requirements.txt").is_file():
-            raise InputError(
-                f"{self._tree.origin} has no [project] table, setup.py or requirements.txt",
-                "Name a Python project's folder, set `subdirectory`, "
-                "or list files in `requirements`.",
-            )
-        return ["requirements.txt"]
+    def _read_settings(self, main: Manifest, top: Manifest) -> None:
+        needs = self.needs
+        settings.report_unused_settings(needs, main, top)
+        settings.read_overrides(needs, self._context, top)
+        settings.read_build_constraints(needs, self._context, top)
+        settings.read_stated_metadata(needs, self._context, top)
+        settings.read_project_lock(needs, self._context, main, top)
+        for manifest in dict.fromkeys((main, top)):
+            for index in declared_indexes(manifest.pyproject):
+                self.router.add_index(index, manifest)
+        if top is not main:
+            self._prune_manifest(top)
 
-    def _add_overrides(self, overrides: list[Need]) -> None:
-        not_applying = set()
-        for need in overrides:
-            is_kept = self._rules.decide(need).finding.action is Action.KEPT
-            if not is_kept or need.name in self._rules.forced:
-                continue
-            if need.applies(self._markers):
-                self.needs.overrides[need.name] = need.unconditional()
-                self._note(Action.KEPT, need, "the project's own [tool.uv] override")
-            else:
-                not_applying.add(need.name)
-        self.needs.excluded_by_project = not_applying.difference(self.needs.overrides)
-        for name in sorted(self.needs.excluded_by_project):
-            reason = "the project's [tool.uv] override never applies here"
-            self._note(Action.DROPPED, Need(name), reason)
+    def add_recipe(self) -> None:
+        """Add the recipe's own requirements, which may rely on the project's sources."""
+        recipe = self._recipe
+        for line in (*recipe.add, *recipe.no_deps, *recipe.override):
+            need = Need.parse(line)
+            if not need.applies(self._markers):
+                reason = f"its marker does not hold on this base: {need.marker}"
+                self.needs.note(Action.DROPPED, f"{need.name} in the recipe", need.label, reason)
+        for need in map(Need.parse, (*recipe.add, *recipe.no_deps)):
+            if need.name not in self.needs.local:
+                self._add_need(need, None, from_recipe=True)
+        for need in self._rules.recipe_overrides.values():
+            self._hold(need, None)
 
-    def _register(self, manifest: Manifest, assumed_name: str | None = None) -> None:
+    def _register(
+        self, manifest: Manifest, assumed_name: str | None = None, *, install: bool = True
+    ) -> None:
         """Note a folder of the tree as something to prune and, if it can be, to install."""
-        if any(known.folder == manifest.folder for known in self._local_manifests.values()):
+        if manifest.folder in self._registered:
             return
-        if manifest.path.exists():
-            self._keep_pruned(manifest.path, prune_file(manifest.path, self._rules))
-        if not manifest.installable:
-            return
+        self._registered.add(manifest.folder)
+        self._prune_manifest(manifest)
+        name = manifest.name
+        if install and manifest.installable:
+            package = self._open(manifest)
+            name = canonicalize_name(name or assumed_name or self._ask_backend(manifest).name)
+            self.needs.local[name] = replace(package, name=name)
+        if name:
+            self._local_manifests[name] = manifest
+            self.needs.waiting.pop(name, None)
+        require_python(name or self._recipe.name, manifest.requires_python, self._markers)
+        # As in uv's lock, an origin under an extra that is not chosen still binds a dependency.
+        for need in manifest.every_need():
+            if need.applies(self._markers):
+                self._hold(need, manifest)
+
+    def _open(self, manifest: Manifest) -> Package:
+        origins = {}
+        for need in manifest.build_requires:
+            origin = self._origins.declared_origin(need.name, manifest)
+            if isinstance(origin, Index):
+                origin = self.router.usable(origin)
+            if origin:
+                origins[need.name] = origin
         package = open_package(self._tree, self._relative(manifest.folder))
-        name = package.name or assumed_name or self._ask_backend(manifest).name
-        name = canonicalize_name(name)
-        self.needs.local[name] = replace(package, name=name)
-        self._local_manifests[name] = manifest
-        require_python(name, manifest.requires_python, self._markers)
+        return replace(package, build_origins=origins)
+
+    def _prune_manifest(self, manifest: Manifest) -> None:
+        if manifest.path.exists():
+            assert self._origins.workspace
+            inherited = declared_indexes(self._origins.workspace.top.pyproject)
+            self._keep_pruned(manifest.path, prune_file(manifest.path, self._rules, inherited))
 
     def _keep_pruned(self, path: Path, pruned: Pruned) -> None:
         self.needs.pruned[self._relative(path)] = pruned
@@ -150,13 +210,15 @@ class _Collector:
 
     def _ask_backend(self, manifest: Manifest) -> Metadata:
         if manifest.folder not in self._backend_answers:
-            package = open_package(self._tree, self._relative(manifest.folder))
-            metadata = metadata_of(self._context, package, f"metadata of {package.subdirectory}")
+            package = self._open(manifest)
+            lock_as = f"metadata of {package.subdirectory}"
+            metadata = metadata_of(self.router.context, package, lock_as)
             self._backend_answers[manifest.folder] = metadata
             require_python(metadata.name, metadata.requires_python, self._markers)
             requirements = manifest.folder / "requirements.txt"
             if requirements.is_file():  # setup.py most likely reads it
-                self._prune_with_includes(requirements)
+                for file in self._prune_with_includes(requirements):
+                    follow_options(self.needs, self.router, file, manifest)
         return self._backend_answers[manifest.folder]
 
     def _add_project(self, manifest: Manifest, extras: Iterable[str]) -> None:
@@ -166,6 +228,7 @@ class _Collector:
                 continue
             self._visited.add((manifest.folder, extra))
             chosen = [extra] if extra else []
+            self._origins.extras.setdefault(manifest.folder, set()).update(chosen)
             if manifest.is_static or not manifest.installable:
                 require_extras(manifest.name or "the project", chosen, manifest.extras)
                 needs = manifest.needs_for(extra)
@@ -178,7 +241,7 @@ class _Collector:
                 if extra:  # those that apply without it are already there
                     needs = [need for need in needs if not need.applies(self._markers)]
             for need in needs:
-                self.add_need(need, manifest, chosen)
+                self._add_need(need, manifest, chosen)
 
     def _prune_with_includes(self, path: Path) -> list[RequirementsFile]:
         files = read_with_includes(path, self._tree.root)
@@ -189,21 +252,29 @@ class _Collector:
 
     def _add_file(self, path: Path, manifest: Manifest) -> None:
         for file in self._prune_with_includes(path):
+            follow_options(self.needs, self.router, file, manifest)
             for line in file.lines:
-                if line.need and file.is_constraints:
-                    self._add_constraint(line.need)
-                elif line.need:
-                    self.add_need(line.need, manifest)
-                elif line.kind is LineKind.PATH:
-                    location, extras = _split_extras(line.value)
-                    self._add_path(manifest.folder / local_path(location), extras)
+                self._add_line(line, file, manifest)
 
-    def _add_constraint(self, need: Need) -> None:
+    def _add_line(self, line: Line, file: RequirementsFile, manifest: Manifest) -> None:
+        if line.need and file.is_constraints:
+            self._add_constraint(line.need, manifest)
+        elif line.need:
+            self._add_need(line.need, manifest)
+        elif line.kind is LineKind.PATH:
+            location, extras = _split_extras(line.value)
+            origin = origin_at(location, manifest.folder, location)
+            assert isinstance(origin, Path)
+            self._add_path(origin, extras)
+
+    def _add_constraint(self, need: Need, manifest: Manifest) -> None:
         written = self._rules.decide(need).written
-        if written and written.applies(self._markers) and not written.url:
-            self.needs.constraints.append(Need(written.name, specifier=written.specifier))
+        if written and written.applies(self._markers):
+            self._hold(need, manifest)
+            if not written.url:
+                self.needs.constraints.append(Need(written.name, specifier=written.specifier))
 
-    def add_need(
+    def _add_need(
         self,
         need: Need,
         manifest: Manifest | None,
@@ -211,6 +282,7 @@ class _Collector:
         from_recipe: bool = False,
     ) -> None:
         """Add one requirement. `manifest` is where it stands, and `extras` are for its marker."""
+        self._declares_anything = True
         if not need.applies(self._markers, extras):
             return
         if need.name in self._local_manifests:
@@ -219,71 +291,52 @@ class _Collector:
         verdict = self._rules.decide(need)
         action = verdict.finding.action
         is_repeat = from_recipe and action is Action.KEPT and need.name in self.needs.root_names
-        if not is_repeat:
+        if not is_repeat and need.name not in self.needs.excluded_by_project:
             self.needs.findings.append(verdict.finding)
         if verdict.wanted is None:
             return
-
         wanted = verdict.wanted.unconditional()
-        source = None
-        if wanted.url:
-            source = source_of_address(wanted.url)
-        elif manifest and action is not Action.DROPPED and need.name not in self._rules.forced:
-            source = source_in_manifest(manifest, need.name, self._markers)
-
-        if not source:
-            self.needs.roots.append(wanted)
-        elif "path" in source:
-            folder = manifest.folder if manifest else self._tree.root
-            self._add_path(folder / source["path"], wanted.extras, need.name)
+        is_left_out = action is Action.DROPPED or need.name in self.needs.excluded_by_project
+        origin = None if is_left_out else self._origins.origin_of(wanted, manifest)
+        if origin is None:
+            self.needs.roots.append(wanted.from_index(wanted.specifier))
         else:
-            self._add_direct(need.name, source, wanted.extras)
+            self.router.send(wanted, origin)
+
+    def _hold(self, need: Need, manifest: Manifest | None) -> None:
+        is_known = need.name in self._local_manifests or need.name in self.needs.excluded_by_project
+        if not is_known:
+            self.router.hold(need, partial(self._origins.origin_of, need, manifest))
 
     def _add_path(self, path: Path, extras: Iterable[str], name: str | None = None) -> None:
         """Add a sub-package, or a wheel or archive in the tree."""
+        self._declares_anything = True
         path = inside(path, self._tree.root)
-        if not path.is_file():
-            manifest = Manifest(path, self._tree.root)
-            if not manifest.installable:
-                hint = "Correct the path, or check out its submodule."
-                raise InputError(f"{path} is not a Python project", hint)
-            self._register(manifest, name)
-            self._add_project(manifest, extras)
+        if path.is_file():
+            self._add_local_file(path, extras, name)
             return
+        manifest = Manifest(path, self._tree.root)
+        if not manifest.installable and not manifest.is_static:
+            hint = "Correct the path, or check out its submodule."
+            raise InputError(f"{path} is not a Python project", hint)
+        if name and manifest.name not in (name, None):
+            raise InputError(f"{path} holds {manifest.name}, not {name}", "Correct the path.")
+        self._register(manifest, name)
+        self._add_project(manifest, extras)
+
+    def _add_local_file(self, path: Path, extras: Iterable[str], name: str | None) -> None:
+        context = self.router.context
         if name is None:
-            name = metadata_of(self._context, open_package(path), f"metadata of {path.name}").name
+            name = metadata_of(context, open_package(path), f"metadata of {path.name}").name
+        relative = self._relative(path)
         finding = self._rules.decide(Need(name)).finding
         if finding.action is Action.DROPPED:
-            self.needs.findings.append(replace(finding, subject=self._relative(path)))
-        else:
-            self._add_direct(name, {"path": str(path)}, extras)
-
-    def _add_direct(self, name: str, table: Table, extras: Iterable[str]) -> None:
-        """Add a package from the address in `table`, and those that it names by address."""
-        root = Need(name).with_extras(extras)
-        self.needs.roots.append(root)
-        if name in self.needs.direct:
+            self.needs.findings.append(replace(finding, subject=relative))
             return
-        address = redact(str(table.get("git") or table.get("url") or Path(table["path"]).name))
-        try:
-            source = Source.model_validate(table)
-        except ValidationError as error:
-            message = f"{name} cannot be taken from {address}: {error.errors()[0]['msg']}"
-            raise InputError(message, "Correct it.") from None
-        payload = fetch_source(self._context, source, prefer_wheel=True)
-        package = replace(open_package(payload, source.subdirectory), name=name)
-        metadata = metadata_of(self._context, package, name)
-        if metadata.name != name:
-            raise InputError(f"{address} holds {metadata.name}, not {name}", "Correct the address.")
-        package = replace(package, version=metadata.version)
-        self.needs.direct[name] = DirectPackage(package, metadata)
-        self._note(Action.KEPT, Need(name), f"from {without_credentials(address)}")
-        for need in metadata.needs:
-            if need.url:
-                self.add_need(need, None, root.extras)
-
-    def _note(self, action: Action, need: Need, reason: str) -> None:
-        self.needs.findings.append(Finding(action, need.name, need.label, reason))
+        self.needs.files_read.add(relative)
+        if relative not in self._tree.files:  # no commit of the project settles what it holds
+            context.fetcher.pins[LOCAL_FILE + relative] = storage.file_digest(path)
+        self.router.add_direct(Need(name).with_extras(extras), Source(path=str(path)))
 
     def _relative(self, path: Path) -> str:
         """A link keeps its own name, since that is where the image will have the file."""

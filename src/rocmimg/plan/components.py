@@ -156,7 +156,7 @@ def _part_of_project(relative: str, project: Tree) -> Tree | Path:
     path = inside(project.root / relative, project.root)
     if path.is_file():
         return path
-    return Tree(path, relative, live=project.live)
+    return Tree(path, relative, live=project.live, include=project.include)
 
 
 def _require_as_declared(entry: Component, package: Package, metadata: Metadata) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 from rocmimg.image.inventory import Inventory
 from rocmimg.plan.answers import Answers
@@ -12,6 +13,8 @@ from rocmimg.plan.lock import Resolution
 from rocmimg.plan.stubs import with_aliases
 from rocmimg.plan.uv import Uv
 from rocmimg.progress import Progress
+from rocmimg.project.indexes import ProjectIndexes
+from rocmimg.project.need import Need
 from rocmimg.project.rules import Provided, RequirementRules, Supplier
 from rocmimg.recipe.model import Recipe
 from rocmimg.sources.fetch import Fetcher
@@ -36,6 +39,19 @@ class Context:
     component_versions: Mapping[str, str] = field(default_factory=dict)
     #: The build requirements that the lock will hold.
     builds: dict[str, Resolution] = field(default_factory=dict)
+    #: The wheels among them that the host fetched, by hash.
+    tool_files: dict[str, Path] = field(default_factory=dict)
+    indexes: ProjectIndexes = field(default_factory=ProjectIndexes)
+    build_constraints: Sequence[Need] = ()
+
+    def for_project(self, indexes: ProjectIndexes, build_constraints: Sequence[Need]) -> Context:
+        """Return the context with a project's own settings. Components do without those."""
+        return replace(self, indexes=indexes, build_constraints=build_constraints)
+
+    def for_an_attempt(self) -> Context:
+        """Return a context whose notes for the lock can be thrown away with it."""
+        fetcher = replace(self.fetcher, pins=dict(self.fetcher.pins))
+        return replace(self, fetcher=fetcher, builds=dict(self.builds))
 
     @property
     def markers(self) -> Mapping[str, str]:
@@ -52,4 +68,4 @@ class Context:
         for name, version in with_aliases(versions).items():
             is_built = name in self.component_versions
             provided[name] = Provided(version, Supplier.COMPONENT if is_built else Supplier.BASE)
-        return RequirementRules(self.recipe, provided)
+        return RequirementRules(self.recipe, provided, self.markers)

@@ -11,9 +11,11 @@ from rocmimg.image.inventory import Installed
 from rocmimg.plan import stubs
 from rocmimg.plan.backends import requirements_of_release
 from rocmimg.plan.context import Context
+from rocmimg.plan.departures import LOCK_COMES_FIRST, departures
 from rocmimg.plan.lock import Resolution
 from rocmimg.plan.needs import ProjectNeeds
 from rocmimg.plan.problem import Pins, Problem
+from rocmimg.plan.uv_output import NoSolutionError
 from rocmimg.policy import load_policy
 from rocmimg.probe.requirements import Break, find_breaks
 from rocmimg.project.findings import Action, Finding
@@ -68,21 +70,73 @@ class Explainer:
         """Return a resolution that has everything but its packages."""
         lagging = sorted(self._problem.lagging(self._pins, without_base.pins))
         newest = {name: without_base.pins[name].version for name in lagging}
+        tested = self._needs.tested
+        # A package that is held back from its tested version has a row among the departures.
+        untested = {
+            name: version
+            for name, version in newest.items()
+            if not tested or tested.versions.get(name) != version
+        }
         with process.thread_pool(8) as pool:  # each finding may ask the index
-            held_back = pool.map(self._held_back, newest, newest.values())
+            held_back = pool.map(self._held_back, untested, untested.values())
             breaks = [*self._new_breaks(), *self._broken_by_overrides(pool)]
             findings = [_overruled(item) for item in breaks]
             findings += pool.map(lambda name: self._addition(name, breaks), sorted(self._added))
             findings += held_back
+        if tested:
+            names = {*without_base.pins, *self._added, *self._needs.root_names} & self._pins.keys()
+            findings += departures(tested, names, self._versions, self._cause_of_departure)
         if without_base.failure is not None:
             reason = f"resolving without the base failed: {without_base.failure}"
             findings.append(Finding(Action.HELD_BACK, "", "unknown", reason))
         declared = sorted({(item.package, item.needs) for item in breaks})
-        return Resolution(inputs="", findings=findings, declared_breaks=declared, newest=newest)
+        return Resolution(
+            inputs="",
+            findings=findings,
+            declared_breaks=declared,
+            newest=newest,
+            tested=tested.digest if tested else None,
+        )
+
+    def _cause_of_departure(self, name: str) -> str:
+        """Say why a package does not have the version of the project's own lock."""
+        assert self._needs.tested
+        tested = self._needs.tested.versions[name]
+        if provided := (self._context.rules.provided or {}).get(name):
+            return f"{provided}, which is protected"
+        if name in self._needs.direct:
+            return "it comes from an address"
+        entry = load_policy().partly_cuda.get(name)
+        if entry and not entry.is_usable(tested) and name not in self._context.recipe.allow_cuda:
+            return f"{tested} is a CUDA build"
+        causes = self._own_limits_against(name, tested) or self._parents_against(name, tested)
+        if causes:
+            return "; ".join(dict.fromkeys(causes))
+        if self._context.answers.preferred.inputs:
+            return LOCK_COMES_FIRST
+        try:
+            self._context.uv.releases(
+                [f"{name}=={tested}"], self._problem.indexes, self._problem.exclude_newer
+            )
+        except NoSolutionError:
+            return f"the index has no {tested} for this Python, or none before `exclude-newer`"
+        return self._reason_against(name, tested)
+
+    def _own_limits_against(self, name: str, version: str) -> list[str]:
+        """Return a phrase for each range of the project or recipe that rules a version out."""
+        limits = (*self._problem.overrides, *self._problem.constraints)
+        causes = []
+        for need in (*self._needs.roots, *map(Need.parse, limits)):
+            if need.name == name and not need.accepts(version):
+                causes.append(f"the project or recipe asks for {need.label}")
+        return causes
 
     def _needs_of(self, name: str, version: str | None = None) -> list[Need]:
         """Return the requirements of the chosen release, or of another. Extras count too."""
-        if version or name in self._added:
+        stated = self._needs.stated_for(name, version or self._versions.get(name))
+        if stated:
+            lines = stated.requires
+        elif version or name in self._added:
             lines = self._requirements_of(name, version or self._added[name].version)
         elif name in self._final:
             _, lines = self._final[name]
@@ -154,7 +208,11 @@ class Explainer:
             users = list(pin.via)
             if name in self._needs.root_names:
                 users.insert(0, self._context.recipe.name)
-            return Finding(Action.ADDED, name, f"{name} {pin.version}", f"for {', '.join(users)}")
+            reason = f"for {', '.join(users)}"
+            entry = load_policy().partly_cuda.get(name)
+            if entry and entry.is_usable(pin.version):
+                reason += f"; releases outside {entry.usable} are CUDA builds"
+            return Finding(Action.ADDED, name, f"{name} {pin.version}", reason, warning=bool(entry))
 
         reason = "; ".join(dict.fromkeys(self._causes_of_change(old)))
         if not reason:
@@ -167,11 +225,12 @@ class Explainer:
 
     def _causes_of_change(self, old: Installed) -> list[str]:
         """Return the nearest reasons why a package of the base could not stay."""
-        limits = (*self._problem.overrides, *self._problem.constraints)
-        causes = []
-        for need in (*self._needs.roots, *map(Need.parse, limits)):
-            if need.name == old.name and not need.accepts(old.version):
-                causes.append(f"the project or recipe asks for {need.label}")
+        tested = self._needs.tested
+        if tested and tested.versions.get(old.name) == self._pins[old.name].public_version:
+            return [f"{tested.file_name} has this version"]
+        if index := self._problem.indexes.pinned.get(old.name):
+            return [f"the project pins it to {index.address}"]
+        causes = self._own_limits_against(old.name, old.version)
         if not causes:
             causes = self._parents_against(old.name, old.version)
         if not causes:
@@ -180,15 +239,18 @@ class Explainer:
         return causes
 
     def _held_back(self, name: str, newest: str) -> Finding:
+        subject = f"{name} {self._added[name].version}, not {newest}"
+        return Finding(Action.HELD_BACK, name, subject, self._reason_against(name, newest))
+
+    def _reason_against(self, name: str, newest: str) -> str:
+        """Say why a release that the index has could not be taken."""
         causes = []
         for need in self._unmet(self._needs_of(name, newest)):
             holder = self._who_holds(need.name)
             causes.append(f"{newest} needs {need.label}, and {holder} {self._versions[need.name]}")
         if not causes:
             causes = self._parents_against(name, newest)
-        subject = f"{name} {self._added[name].version}, not {newest}"
-        reason = "; ".join(causes) or "its newer dependencies do not suit the base"
-        return Finding(Action.HELD_BACK, name, subject, reason)
+        return "; ".join(causes) or f"the dependencies of {newest} do not suit the base"
 
     def _who_holds(self, name: str) -> str:
         """Return the words before a version, such as "vllm keeps it at"."""

@@ -6,6 +6,7 @@ It names no address of the default index, so any mirror can serve it.
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -15,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, StringConstraints
 from rocmimg.errors import InputError
 from rocmimg.image.base import LockedBase
 from rocmimg.project.findings import Finding
+from rocmimg.secrets import without_credentials
 from rocmimg.system.formats import refuse_newer, validating
 from rocmimg.system.textfiles import read_text
 
@@ -33,9 +35,12 @@ class LockedPackage(_Record):
     version: str
     kind: Literal["wheel", "sdist"] = "wheel"
     hashes: list[str]
-    #: Only for a package from an index that the recipe names.
+    #: Only for a package from an index that the recipe or the project names.
     index: str | None = None
+    #: Its file, where the index cannot be asked for it by name.
     url: str | None = None
+    #: The name of a wheel that the host fetches and hands to the build.
+    file: Annotated[str, StringConstraints(pattern=r"^[\w.+!-]+\.whl$")] | None = None
 
     @property
     def line(self) -> str:
@@ -55,6 +60,10 @@ class Resolution(_Record):
     declared_breaks: list[tuple[str, str]] = []
     #: For each package that the base held back, the release that it could not have.
     newest: dict[str, str] = {}
+    #: A hash of the versions in the project's own lock, if it was read.
+    tested: str | None = None
+    #: Packages with an origin of their own that only another package asked for.
+    needed_indirectly: list[str] | None = None
 
 
 class Lock(_Record):
@@ -95,6 +104,8 @@ class Reuse:
     frozen: bool = False
     #: Where a question has changed, still prefer the previous versions.
     keep_versions: bool = True
+    #: It is the user's own lock, which comes before the project's. The last run's does not.
+    is_committed: bool = True
 
 
 def read_lock(path: Path) -> Lock:
@@ -106,4 +117,16 @@ def read_lock(path: Path) -> Lock:
         raise InputError(f"{path} is not a lock: {error}", hint) from error
     refuse_newer(data.get("format") if isinstance(data, dict) else None, FORMAT, str(path))
     with validating(str(path), hint):
-        return Lock.model_validate(data)
+        lock = Lock.model_validate(data)
+    # Release 0.1.0 left the tokens of addresses in these keys.
+    sources = {without_credentials(key): pin for key, pin in lock.sources.items()}
+    return lock.model_copy(update={"sources": sources})
+
+
+def by_origin(packages: Iterable[LockedPackage]) -> dict[str | None, list[LockedPackage]]:
+    """Group what an installer must download by its index. None stands for the host's indexes."""
+    groups: dict[str | None, list[LockedPackage]] = {}
+    for package in packages:
+        if not package.file:
+            groups.setdefault(package.index, []).append(package)
+    return groups

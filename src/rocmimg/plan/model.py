@@ -16,6 +16,7 @@ from rocmimg.project.findings import Action, Finding
 from rocmimg.recipe.model import Recipe
 from rocmimg.seal import constraints
 from rocmimg.sources.tree import Tree
+from rocmimg.system.indexes import Index
 
 FORMAT = 1
 WORKSPACE = "/workspace"
@@ -43,6 +44,8 @@ class Plan:
     versions: dict[str, str]
     protected: list[str]
     findings: list[Finding]
+    #: The wheels that the host fetched for builds, by hash.
+    tool_files: dict[str, Path]
     #: Whether the index was consulted, rather than an earlier answer.
     is_fresh: bool
 
@@ -50,6 +53,11 @@ class Plan:
     def constraints(self) -> str:
         """The text of a constraints file that holds installers to the protected packages."""
         return constraints.constraints_text(self.versions, self.protected)
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of a source that was fetched from a repository."""
+        return self.source.revision if isinstance(self.source, Tree) else None
 
     @property
     def project_root(self) -> str:
@@ -61,6 +69,18 @@ class Plan:
         """The image's working directory: the Python project within that source."""
         assert self.recipe.source
         return str(PurePosixPath(self.project_root, self.recipe.source.subdirectory))
+
+    @property
+    def own_indexes(self) -> list[Index]:
+        """The indexes of the recipe and the project that the build installs from."""
+        indexes = list(self.needs.indexes.every_index)
+        for package in self.needs.local.values():
+            indexes += [
+                entry for entry in package.build_origins.values() if isinstance(entry, Index)
+            ]
+        if self.recipe.torch:
+            indexes.append(Index(self.recipe.torch.index))
+        return indexes
 
     @property
     def warnings(self) -> list[str]:
@@ -90,6 +110,7 @@ class Plan:
             "name": self.recipe.name,
             "arch": self.arch,
             "base": self.lock.base.model_dump(),
+            "revision": self.revision,
             "python": self.inventory.markers["python_full_version"],
             "protected": {name: self.versions[name] for name in self.protected},
             **rows_by_action,

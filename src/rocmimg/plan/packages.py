@@ -13,8 +13,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from rocmimg import __version__
 from rocmimg.errors import InputError, RefusedError
 from rocmimg.probe.backend import wheel_metadata
+from rocmimg.project.bases import bases_for_python
 from rocmimg.project.manifest import BuildSystem, Manifest
 from rocmimg.project.metadata import Metadata
+from rocmimg.project.origins import Origin
 from rocmimg.sources.fetch import unpacked
 from rocmimg.sources.tree import Tree
 from rocmimg.system import storage
@@ -40,6 +42,8 @@ class Package:
     #: None for a wheel.
     system: BuildSystem | None = None
     build_requires: Sequence[str] = ()
+    #: Where the project's own sources say that some of those come from.
+    build_origins: Mapping[str, Origin] = field(default_factory=dict)
     #: Variables for its build.
     env: Mapping[str, str] = field(default_factory=dict)
 
@@ -152,4 +156,8 @@ def require_python(name: str, specifier: str | None, markers: Mapping[str, str])
         raise InputError(message, "Write it like >=3.10.") from error
     if not suits:
         hint = f"Choose another base, or a revision of {name} that supports this Python."
+        if suitable := bases_for_python(specifier or ""):
+            hint += f" These bases have such a Python: {', '.join(suitable)}."
+        else:
+            hint += " None of the bases that `init` proposes has such a Python."
         raise RefusedError(f"{name} needs Python {specifier}, and the base has {python}", hint)

@@ -8,14 +8,16 @@ from pathlib import Path
 from rocmimg.errors import InputError
 from rocmimg.plan import safeguards, summary
 from rocmimg.plan.backends import build_requirements
-from rocmimg.plan.collect import collect_needs
+from rocmimg.plan.collect import LOCAL_FILE, collect_needs
 from rocmimg.plan.components import (
+    PlannedComponent,
     patch_file,
     plan_component,
     require_declared_replacements,
     settle_flash_attn,
 )
 from rocmimg.plan.context import Context
+from rocmimg.plan.departures import against_current_lock
 from rocmimg.plan.inputs import PlanInputs
 from rocmimg.plan.lock import Lock, Resolution
 from rocmimg.plan.model import Plan
@@ -23,7 +25,7 @@ from rocmimg.plan.needs import ProjectNeeds
 from rocmimg.plan.packages import Package, as_tree, is_wheel, require_python
 from rocmimg.plan.refusals import stale_lock
 from rocmimg.plan.releases import fetch_source, open_release
-from rocmimg.plan.solver import Solver
+from rocmimg.plan.solver import OriginsNeededError, Solver
 from rocmimg.progress import Progress
 from rocmimg.recipe.load import RECIPE_FILE
 from rocmimg.recipe.model import Recipe
@@ -50,15 +52,16 @@ def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) 
     components = [plan_component(context, entry, source) for entry in recipe.components]
     component_versions = {entry.name: entry.metadata.version for entry in components}
     context = replace(context, component_versions=component_versions)
-    needs = collect_needs(context, source)
-    context = _without_older_copies(context, needs)
-    safeguards.require_harmless_recipe(context.rules)
-    resolution = Solver(context, needs, [entry.metadata for entry in components]).run()
+    context, needs, resolution = _resolve(context, source, components)
 
-    from_source = _dependencies_from_source(context, needs, resolution)
-    for package in (*(entry.package for entry in components), *from_source, *needs.local.values()):
+    for entry in components:
+        if entry.package.system:
+            build_requirements(context, entry.package, lock_as=entry.name)
+    for_project = context.for_project(needs.indexes, needs.build_constraints)
+    from_source = _dependencies_from_source(for_project, needs, resolution)
+    for package in (*from_source, *needs.local.values()):
         if package.system:
-            build_requirements(context, package, lock_as=package.name)
+            build_requirements(for_project, package, lock_as=package.name)
     lock = Lock(
         name=recipe.name,
         arch=inputs.arch,
@@ -77,11 +80,13 @@ def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) 
     versions |= component_versions
     removed = sorted(base.inventory.distributions.keys() - context.inventory.distributions.keys())
 
-    findings += summary.with_versions(needs.findings, versions, context.inventory)
+    findings += summary.with_versions(needs, versions, context.inventory)
     findings += [entry.finding for entry in components]
-    findings += list(summary.recipe_findings(recipe, findings))
+    findings += list(summary.recipe_findings(context.rules, findings))
     findings += summary.base_findings(recipe, base.inventory, removed, versions)
-    findings += resolution.findings
+    findings += against_current_lock(resolution, needs.tested, needs.root_names, versions)
+    findings += summary.file_findings(source, needs)
+    findings += summary.variable_findings(recipe)
     if base.torch:
         findings += base.torch.findings
     torch_is_new = base.torch is not None and (previous is None or base.torch != previous.torch)
@@ -98,8 +103,41 @@ def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) 
         versions=versions,
         protected=sorted({*context.inventory.protected(recipe.keep), *component_versions}),
         findings=findings,
+        tool_files=context.tool_files,
         is_fresh=context.answers.asked_index or torch_is_new,
     )
+
+
+def _resolve(
+    context: Context, source: Tree | Path, components: list[PlannedComponent]
+) -> tuple[Context, ProjectNeeds, Resolution]:
+    """Collect the project's needs and resolve them, fetching what turns out to be needed.
+
+    Only a resolution shows whether a dependency asks for a package that has an origin of its
+    own. Then that is fetched, and the work is done again. A lock names those packages, so that
+    its answer is found at the first attempt.
+    """
+    needed = set(context.answers.needed_indirectly_before)
+    is_a_guess = bool(needed)
+    while True:
+        attempt = context.for_an_attempt()
+        needs = collect_needs(attempt, source, components, needed)
+        attempt = _without_older_copies(attempt, needs)
+        safeguards.require_harmless_recipe(attempt.rules)
+        for_project = attempt.for_project(needs.indexes, needs.build_constraints)
+        solver = Solver(for_project, needs, [entry.metadata for entry in components])
+        if is_a_guess:
+            is_a_guess = False
+            if not solver.is_answered():  # something changed, so they may no longer be needed
+                needed = set()
+                continue
+        try:
+            resolution = solver.run()
+        except OriginsNeededError as error:
+            needed |= error.names
+            continue
+        update = {"needed_indirectly": sorted(needed) or None}
+        return attempt, needs, resolution.model_copy(update=update)
 
 
 def project_tree(tree: Tree, recipe: Recipe) -> Tree:
@@ -113,7 +151,7 @@ def project_tree(tree: Tree, recipe: Recipe) -> Tree:
             f"{recipe.name}-gfx*.lock",
             f"{recipe.name}-gfx*.constraints.txt",
         ]
-    return replace(tree, exclude=exclude)
+    return replace(tree, exclude=exclude, include=recipe.include)
 
 
 def _new_context(
@@ -177,5 +215,8 @@ def _require_same(old: Lock, new: Lock) -> None:
         identity = old.base.digest or old.base.id
         raise stale_lock(f"it was made for another base ({old.base.image}, {identity})")
     for name, pin in new.sources.items():
-        if old.sources.get(name) != pin:
+        if name.startswith(LOCAL_FILE) and "://" not in name:
+            if old.sources.get(name, pin) != pin:  # release 0.1.0 did not pin these
+                raise stale_lock(f"{name.removeprefix(LOCAL_FILE)} has changed")
+        elif old.sources.get(name) != pin:
             raise stale_lock(f"it does not pin {name}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
+from rocmimg.project.indexes import ProjectIndexes
 from rocmimg.project.metadata import Metadata
 from rocmimg.sources.fetch import Download
 
@@ -53,6 +54,9 @@ class Problem:
     #: An index that goes before the host's, and is exempt from the date.
     index: str | None = None
     wheels_only: bool = False
+    indexes: ProjectIndexes = field(default_factory=ProjectIndexes)
+    #: Requirements that the project states in place of a package's own.
+    stated: Sequence[Metadata] = ()
 
     def additions(self, pins: Pins) -> dict[str, Pin]:
         """Return the part of a solution that must be installed, because no stub answered it."""
@@ -77,3 +81,5 @@ class Release:
     wheels: list[Download]
     #: One at most.
     sdists: list[Download]
+    #: When its first file was uploaded, if the index says.
+    uploaded: datetime.datetime | None = None

@@ -11,12 +11,15 @@ from rocmimg.plan.context import Context
 from rocmimg.plan.packages import Package, open_package
 from rocmimg.plan.uv_output import NoSolutionError
 from rocmimg.probe.backend import wheel_metadata
+from rocmimg.project.indexes import ProjectIndexes
 from rocmimg.project.metadata import Metadata
+from rocmimg.project.need import Need
 from rocmimg.recipe.model import Source
 from rocmimg.sources.fetch import Download
 from rocmimg.sources.tree import Tree
 from rocmimg.system.downloads import RemoteFile
 from rocmimg.system.index_settings import HostSettings
+from rocmimg.system.indexes import Index, same_server, with_login
 
 
 def fetch_source(context: Context, source: Source, *, prefer_wheel: bool) -> Tree | Path:
@@ -39,13 +42,21 @@ def locate(
     """Find the file to download for a requirement: the one with this hash, or else the best."""
     # An exact pin is the user's own choice, whatever its date.
     cutoff = None if "==" in requirement else context.recipe.exclude_newer
+    indexes = context.indexes
+    if index:
+        pin = {Need.parse(requirement).name: Index(index, dated=False)}
+        indexes = ProjectIndexes(pinned=pin)
     try:
-        (release,) = context.uv.releases([requirement], index, cutoff).values()
+        (release,) = context.uv.releases([requirement], indexes, cutoff).values()
     except NoSolutionError as error:
         message = f"the index has no {requirement} for this base:\n{error}"
         raise RefusedError(message, "Correct the pin.") from error
     files = release.wheels + release.sdists if prefer_wheel else release.sdists + release.wheels
-    return next((file for file in files if file.sha256 == sha256), files[0])
+    chosen = next((file for file in files if file.sha256 == sha256), files[0])
+    for own in indexes.every_index:  # the host's settings do not know their logins
+        if same_server(own.url, chosen.url):
+            return replace(chosen, url=with_login(chosen.url, context.uv.settings.login_for(own)))
+    return chosen
 
 
 def open_release(context: Context, name: str, version: str, sha256: str | None = None) -> Package:

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 
 from rocmimg.errors import RefusedError, nearest
 from rocmimg.image.inventory import Inventory
-from rocmimg.plan.refusals import PlanRefusedError, Remedy
+from rocmimg.plan.refusals import Obstacle, PlanRefusedError, Remedy
 from rocmimg.policy import load_policy
 from rocmimg.project.findings import Action, Finding
 from rocmimg.project.need import Need
-from rocmimg.project.rules import Provided, RecipeKey, RequirementRules, recipe_needs
+from rocmimg.project.rules import Provided, RecipeKey, RequirementRules
 
 
 def absent_kept_packages(keep: Iterable[str], inventory: Inventory) -> Iterator[Finding]:
@@ -28,22 +28,21 @@ def require_replaceable(names: Iterable[str], inventory: Inventory) -> None:
         if load_policy().base_only(name) or inventory.distributions[name].rocm:
             remedy = Remedy(RecipeKey.REMOVE, (name,))
             message = f"the project would replace the base's {name}"
-            raise PlanRefusedError(message, f"If you mean that, set {remedy}.", [remedy])
+            raise PlanRefusedError([Obstacle(message, "If you mean that", [remedy])])
 
 
 def require_harmless_recipe(rules: RequirementRules) -> None:
     """Refuse a recipe that asks for a CUDA-only package, or another build of a protected one."""
-    cuda_only = load_policy().cuda_only
-    for key, needs in recipe_needs(rules.recipe).items():
+    for key, needs in rules.recipe_needs.items():
         for name, need in needs.items():
             if rules.provided and name in rules.provided:
                 _require_provided_version(key, need, rules.provided[name])
                 continue
             # An override installs nothing by itself.
             installs_it = key is not RecipeKey.OVERRIDE
-            if installs_it and name in cuda_only and name not in rules.recipe.allow_cuda:
+            if installs_it and (reason := rules.why_cuda_only(need)):
                 hint = "Remove it, or list it in `allow-cuda`."
-                raise RefusedError(f"`{key}` asks for {name}: {cuda_only[name]}", hint)
+                raise RefusedError(f"`{key}` asks for {name}: {reason}", hint)
 
 
 def _require_provided_version(key: RecipeKey, need: Need, provided: Provided) -> None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
 
 from rocmimg.errors import BuildError, InputError, RefusedError
 from rocmimg.plan.backends import metadata_of
-from rocmimg.plan.conflicts import chain_to, explain_conflict
+from rocmimg.plan.conflicts import Troubleshooter
 from rocmimg.plan.context import Context
+from rocmimg.plan.departures import is_same_release
 from rocmimg.plan.explain import Explainer, WithoutBase
 from rocmimg.plan.lock import Resolution
 from rocmimg.plan.needs import ProjectNeeds
@@ -21,7 +22,7 @@ from rocmimg.plan.stubs import make_stubs
 from rocmimg.plan.uv_output import NeedsMetadataError, NoSolutionError
 from rocmimg.policy import load_policy
 from rocmimg.project.metadata import Metadata
-from rocmimg.project.need import Need, by_name
+from rocmimg.project.need import Need
 from rocmimg.seal.constraints import is_valid_version
 from rocmimg.system import process
 
@@ -29,6 +30,18 @@ from rocmimg.system import process
 MOST_SDISTS = 60
 #: How many lagging packages are tried again.
 MOST_RETRIES = 40
+
+
+#: Stands for a package with an origin of its own, until it is known whether anything needs it.
+_PLACEHOLDER_VERSION = "0+placeholder"
+
+
+class OriginsNeededError(Exception):
+    """A dependency asks for packages that have an origin of their own, and are not fetched yet."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        super().__init__(", ".join(sorted(names)))
+        self.names = set(names)
 
 
 class Solver:
@@ -43,6 +56,8 @@ class Solver:
         self._fixed_versions = context.rules.fixed_versions
         #: The packages that come from the recipe or an address, and not from the index.
         self._supplied = [*components, *(entry.metadata for entry in needs.direct.values())]
+        self._tested_versions = needs.tested.versions if needs.tested else {}
+        context.answers.yield_to_project_lock(needs.tested.digest if needs.tested else None)
         preferred = context.answers.preferred.packages
         self._previous_versions = {package.name: package.version for package in preferred}
         self._sdist_metadata: dict[tuple[str, str], Metadata] = {}
@@ -56,7 +71,18 @@ class Solver:
         )
         problem = self._problem()
         what = "the recipe, the project's requirements or the base"
-        return self._context.answers.reuse_or_solve(what, problem, lambda: self._resolve(problem))
+        answer = self._context.answers.reuse_or_solve(what, problem, lambda: self._resolve(problem))
+        # An earlier release, or the project before it gave them origins, may have locked them.
+        self._require_none_waiting([package.name for package in answer.packages])
+        return answer
+
+    def is_answered(self) -> bool:
+        """Say whether the lock has the answer to this very problem."""
+        return self._context.answers.has_answer(self._problem())
+
+    def _require_none_waiting(self, names: Collection[str]) -> None:
+        if waiting := self._needs.waiting.keys() & names:
+            raise OriginsNeededError(waiting)
 
     def _problem(self) -> Problem:
         needs = self._needs
@@ -69,17 +95,25 @@ class Solver:
             for stub in stubs
             if stub.name in self._fixed_versions or stub.name in needs.direct
         }
-        overrides = needs.overrides | by_name(self._recipe.override)
+        overrides = needs.overrides | rules.recipe_overrides
+        # One with an address has no effect until its package is fetched, and then it has a stub.
+        overrides = {
+            name: need for name, need in overrides.items() if name in exact or not need.url
+        }
         may_be_installed = [*self._recipe.allow_cuda, *(stub.name for stub in stubs)]
         return Problem(
             roots=self._roots(list(exact)),
             constraints=sorted({*exact.values(), *map(str, needs.constraints)}),
             overrides=sorted(exact.get(name) or need.label for name, need in overrides.items()),
             excludes=sorted({*rules.dropped, *needs.excluded_by_project, *needs.local}),
-            preferences=self._previous_versions | {stub.name: stub.version for stub in stubs},
+            preferences=self._tested_versions
+            | self._previous_versions
+            | {stub.name: stub.version for stub in stubs},
             stubs=stubs,
             leaves=sorted({*unwanted_names(may_be_installed), *rules.no_deps}),
             exclude_newer=self._recipe.exclude_newer,
+            indexes=needs.indexes,
+            stated=needs.stated,
         )
 
     def _own_ranges(self) -> dict[str, SpecifierSet]:
@@ -106,25 +140,82 @@ class Solver:
         context.progress.step("Resolving")
         with process.thread_pool(1) as pool:
             pending_without_base = pool.submit(self._solve_without_base, problem)
-            try:
-                pins = self._solve(problem)
-            except NoSolutionError as error:
-                raise explain_conflict(context, self._needs, problem, error, self._solve) from error
-            first_pins = self._prefer_previous_versions(problem, pins)
-            refuse_unwanted(
-                problem.additions(first_pins),
-                lambda name: chain_to(name, first_pins, self._needs, self._recipe.name),
-                self._recipe.allow_cuda,
-            )
+            if self._tested_versions:
+                problem = self._preferring_tested(problem, pending_without_base.result().pins)
+            pins = self._first_solution(problem)
             without_base = pending_without_base.result()
-            pins = self._raise_lagging_packages(problem, first_pins, without_base.pins)
+            pins = self._raise_lagging_packages(problem, pins, without_base.pins)
+            self._require_none_waiting(pins)
             packages = pool.submit(context.answers.locked_packages, pins, problem)
             explainer = Explainer(context, self._needs, self._supplied, problem, pins)
             resolution = explainer.explain(without_base)
             return resolution.model_copy(update={"packages": packages.result()})
 
-    def _solve(self, problem: Problem) -> dict[str, Pin]:
+    def _preferring_tested(self, problem: Problem, own_graph: Pins) -> Problem:
+        """Prefer the project's tested version to the base's, for what the project itself uses.
+
+        The project's lock also has the dependencies of its own torch and vLLM. Those say nothing
+        about the base's, so a package that only a protected one needs keeps the base's version.
+        """
+        wanted = self._tested_versions
+        if self._context.answers.preferred.inputs:  # an earlier answer comes first
+            wanted = self._previous_versions
+        preferences = dict(problem.preferences)
+        in_base = self._context.inventory.versions
+        for name in {*own_graph, *self._needs.root_names}.difference(self._fixed_versions):
+            if (
+                name in wanted
+                and name in in_base
+                and not is_same_release(in_base[name], wanted[name])
+            ):
+                preferences[name] = wanted[name]
+        return replace(problem, preferences=preferences)
+
+    def _first_solution(self, problem: Problem) -> dict[str, Pin]:
+        """Solve the problem, or refuse with the reasons."""
+        troubleshooter = Troubleshooter(self._context, self._needs, problem, self._solve)
+        try:
+            pins = self._prefer_previous_versions(problem, self._solve(problem))
+        except NoSolutionError as conflict:
+            try:  # perhaps only a CUDA build of some package fits, which is a better thing to say
+                pins = self._solve(problem, avoid_cuda_releases=False)
+            except NoSolutionError:
+                raise troubleshooter.conflict(conflict) from conflict
+        self._require_none_waiting(pins)
+        troubleshooter.refuse_cuda_builds(pins)
+        return pins
+
+    def _with_placeholders(self, problem: Problem) -> Problem:
+        """Keep the index from being asked for the packages that have an origin of their own."""
+        waiting = self._needs.waiting
+
+        def of_others(lines: Sequence[str]) -> list[str]:
+            return [line for line in lines if Need.parse(line).name not in waiting]
+
+        pins = [f"{name}=={_PLACEHOLDER_VERSION}" for name in waiting]
+        return replace(
+            problem,
+            constraints=of_others(problem.constraints),
+            overrides=[*of_others(problem.overrides), *pins],
+            stubs=[*problem.stubs, *(Metadata(name, _PLACEHOLDER_VERSION, []) for name in waiting)],
+        )
+
+    def _usable_ranges(self) -> list[str]:
+        """Return constraints that keep out the CUDA builds of packages which also have others."""
+        exempt = {*self._recipe.allow_cuda, *self._fixed_versions, *self._needs.direct}
+        in_base = self._context.inventory.versions
+        ranges = []
+        for name, entry in load_policy().partly_cuda.items():
+            # The base's own build is not the index's, whatever its version.
+            if name not in exempt and (name not in in_base or entry.is_usable(in_base[name])):
+                ranges.append(f"{name}{entry.usable}")
+        return ranges
+
+    def _solve(self, problem: Problem, *, avoid_cuda_releases: bool = True) -> dict[str, Pin]:
         """Run uv, asking the base about each sdist that does not state its requirements."""
+        if avoid_cuda_releases:
+            problem = replace(problem, constraints=[*problem.constraints, *self._usable_ranges()])
+        problem = self._with_placeholders(problem)
         for _ in range(MOST_SDISTS):
             known = list(self._sdist_metadata.values())
             try:
@@ -164,7 +255,7 @@ class Solver:
         each lagging package is tried again with a lower bound.
         """
         root_names = self._needs.root_names
-        unwanted = set(unwanted_names(self._recipe.allow_cuda))
+        unwanted = {*unwanted_names(self._recipe.allow_cuda), *self._needs.waiting}
         lagging = problem.lagging(pins, pins_without_base)
         roots_first = sorted(lagging, key=lambda name: (name not in root_names, name))
         lower_bounds: list[str] = []
@@ -196,7 +287,9 @@ class Solver:
             roots=roots,
             leaves=sorted({*problem.leaves, *unwanted_names(self._recipe.allow_cuda)}),
             excludes=[*problem.excludes, *self._fixed_versions],
-            preferences=self._previous_versions | self._context.answers.preferred.newest,
+            preferences=self._tested_versions
+            | self._previous_versions
+            | self._context.answers.preferred.newest,
         )
         direct_stubs = [stub for stub in problem.stubs if stub.name in self._needs.direct]
         failure = ""
@@ -204,7 +297,10 @@ class Solver:
         for stubs in (direct_stubs, problem.stubs):
             attempt = replace(unhindered, stubs=stubs)
             try:
-                return WithoutBase(attempt.additions(self._solve(attempt)))
+                pins = attempt.additions(self._solve(attempt))
+                return WithoutBase(
+                    {n: pin for n, pin in pins.items() if n not in self._needs.waiting}
+                )
             except (RefusedError, BuildError, InputError) as error:
                 failure = str(error).splitlines()[0]
         return WithoutBase({}, failure)

@@ -65,7 +65,7 @@ def make_stubs(
                 extras=extras_in(dist.requires),
             )
     for package in supplied:
-        stubs[package.name] = _supplied_stub(package, fixed_versions)
+        stubs[package.name] = supplied_stub(package, fixed_versions)
     return [stubs[name] for name in sorted(stubs)]
 
 
@@ -75,7 +75,8 @@ def extras_in(lines: Sequence[str]) -> list[str]:
     return sorted({canonicalize_name(extra) for extra in written})
 
 
-def _supplied_stub(package: Metadata, fixed_versions: Mapping[str, str]) -> Metadata:
+def supplied_stub(package: Metadata, fixed_versions: Mapping[str, str]) -> Metadata:
+    """Return the stub for a package that is fetched from an address, or built."""
     requires = []
     for need in package.needs:
         # What it asks of a fixed package is reported afterwards, as that would not move anyway.

@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from rocmimg.image.inventory import Inventory
+from rocmimg.plan.needs import ProjectNeeds
 from rocmimg.project.findings import Action, Finding
-from rocmimg.project.need import by_name
+from rocmimg.project.rules import RequirementRules
 from rocmimg.recipe.model import Recipe
+from rocmimg.secrets import has_credentials
+from rocmimg.sources.screening import files_to_warn_of
+from rocmimg.sources.tree import Tree
+
+MOST_FILES_NAMED = 20
 
 
 def with_versions(
-    findings: list[Finding], versions: Mapping[str, str], inventory: Inventory
+    needs: ProjectNeeds, versions: Mapping[str, str], inventory: Inventory
 ) -> Iterator[Finding]:
     """Say of each undisputed requirement which version it got, unless another row explains it."""
+    findings = needs.findings
     explained = {row.name for row in findings if row.action is Action.KEPT and not row.undisputed}
     in_base = inventory.versions
     for row in findings:
-        if not row.undisputed:
+        is_override = row.action is Action.KEPT and row.name in needs.overrides
+        if is_override and row.name not in versions and row.name not in needs.local:
+            reason = "the project's own override, of a package that is not installed"
+            yield replace(row, action=Action.DROPPED, reason=reason, undisputed=False)
+        elif not row.undisputed:
             yield row
         elif row.name not in versions:
             yield replace(row, reason="part of the project", undisputed=False)
@@ -30,14 +43,14 @@ def with_versions(
             yield replace(row, reason=f"resolved to {versions[row.name]}")
 
 
-def recipe_findings(recipe: Recipe, earlier: list[Finding]) -> Iterator[Finding]:
+def recipe_findings(rules: RequirementRules, earlier: list[Finding]) -> Iterator[Finding]:
     """Yield a row for each `override`, and for each `drop` that no earlier row shows."""
     shown = {row.name for row in earlier if row.action in (Action.DROPPED, Action.OVERRIDDEN)}
-    for name in recipe.drop:
+    for name in rules.recipe.drop:
         if name not in shown:
             reason = "the recipe drops it, wherever it is asked for"
             yield Finding(Action.DROPPED, name, name, reason)
-    for name, need in by_name(recipe.override).items():
+    for name, need in rules.recipe_overrides.items():
         reason = "the recipe's `override` overrules every package"
         yield Finding(Action.OVERRIDDEN, name, need.label, reason)
 
@@ -58,3 +71,29 @@ def base_findings(
     for item in base.breaks:
         reason = f"already unmet in the base: {item}"
         yield Finding(Action.INHERITED, item.needs, item.requirement, reason)
+
+
+def file_findings(source: Tree | Path, needs: ProjectNeeds) -> Iterator[Finding]:
+    """Yield a row for the files that stay out of the image, and for those that may be a mistake."""
+    if not isinstance(source, Tree):
+        return
+    for notice in (*source.withheld, *files_to_warn_of(source.root, source.files, needs.pruned)):
+        action = Action.DROPPED if notice.is_left_out else Action.KEPT
+        subject = ", ".join(notice.paths[:MOST_FILES_NAMED])
+        if len(notice.paths) > MOST_FILES_NAMED:
+            subject += f" and {len(notice.paths) - MOST_FILES_NAMED} more"
+        yield Finding(action, f"file {notice.paths[0]}", subject, notice.reason, notice.warning)
+
+
+def variable_findings(recipe: Recipe) -> Iterator[Finding]:
+    """Yield a warning for each of the recipe's variables that cannot be used as it is written."""
+    for name in recipe.secret_variables:
+        reason = "it looks like a secret, so the image lacks its value; `run` passes it by name"
+        yield Finding(Action.DROPPED, f"variable {name}", f"the value of {name}", reason, True)
+    if recipe.smoke and has_credentials(recipe.smoke.command):
+        reason = "the command is in a label, so it goes without them; use a variable"
+        yield Finding(Action.DROPPED, "smoke", "the logins in `smoke`", reason, warning=True)
+    for name, value in recipe.env.items():
+        if name not in recipe.secret_variables and re.search(rf"\$\{{?{name}\b", value):
+            reason = f"values are literal, so ${name} is not the base's value"
+            yield Finding(Action.KEPT, f"variable {name}", f"{name}={value}", reason, warning=True)

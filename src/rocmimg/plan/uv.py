@@ -6,7 +6,7 @@ import datetime
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +16,13 @@ from uv import find_uv_bin
 from rocmimg.errors import RefusedError
 from rocmimg.image.inventory import Inventory
 from rocmimg.plan.problem import Pin, Problem, Release
-from rocmimg.plan.uv_input import write_problem
+from rocmimg.plan.uv_input import Search, write_problem, write_settings
 from rocmimg.plan.uv_output import read_failure, read_pins, read_releases
+from rocmimg.project.indexes import ProjectIndexes
 from rocmimg.project.need import Need
 from rocmimg.system import process, storage
 from rocmimg.system.index_settings import HostSettings
+from rocmimg.system.indexes import Index, plain_address
 
 #: The manylinux levels that uv has a name for.
 _GLIBC_MINORS = (17, 28, *range(31, 41))
@@ -56,39 +58,55 @@ class Uv:
     def releases(
         self,
         requirements: Sequence[str],
-        index: str | None = None,
+        indexes: ProjectIndexes | None = None,
         cutoff: datetime.date | None = None,
+        first_index: str | None = None,
     ) -> dict[str, Release]:
         """Return the files of the release that best matches each requirement."""
         if not requirements:
             return {}
-        names = [Need.parse(line).name for line in requirements]
-        problem = Problem(requirements, leaves=names, index=index, exclude_newer=cutoff)
+        problem = Problem(
+            requirements,
+            leaves=[Need.parse(line).name for line in requirements],
+            index=first_index,
+            indexes=indexes or ProjectIndexes(),
+            exclude_newer=cutoff,
+        )
         return read_releases(self._compile(problem, "pylock.toml", ["--no-deps"]))
 
-    def install_into(self, target: Path, lines: Sequence[str]) -> None:
-        """Unpack wheels for the base's platform into a folder."""
+    @cached_property
+    def public_index(self) -> str:
+        """The address of the index that uv uses when it is told of none."""
+        with storage.scratch() as folder:
+            (folder / "roots").touch()
+            options = ["--no-config", "--no-header", "--offline", "--emit-index-url"]
+            output = self._run(["pip", "compile", "roots", *options], folder, {})
+        return plain_address(output.split()[1])
+
+    def install_into(self, target: Path, lines: Sequence[str], index: Index | None = None) -> None:
+        """Unpack wheels for the base's platform into a folder, from `index` or from the host's."""
         target.mkdir(parents=True, exist_ok=True)
         if not lines:
             return
-        options = [
-            "--no-config",
-            "--no-deps",
-            "--only-binary=:all:",
-            "--link-mode=copy",
-            f"--target={target}",
-        ]
+        problem = Problem(lines, index=index.url if index else None)
+        search = Search.of(problem, self.settings)
+        options = ["--no-deps", "--only-binary=:all:", "--link-mode=copy", f"--target={target}"]
         with storage.scratch() as folder:
             (folder / "wanted").write_text("\n".join(lines), "utf-8")
-            self._run(["pip", "install", "--requirements=wanted", *options], folder)
+            options.append(write_settings(problem, search, folder))
+            self._run(
+                ["pip", "install", "--requirements=wanted", *options], folder, search.variables
+            )
 
     def _compile(self, problem: Problem, output_name: str, options: list[str]) -> str:
         """The name of the output file decides its format."""
+        search = Search.of(problem, self.settings)
         with storage.scratch() as folder:
-            arguments = write_problem(problem, folder, output_name)
-            return self._run(["pip", "compile", *arguments, "--no-header", *options], folder)
+            arguments = write_problem(problem, search, folder, output_name)
+            command = ["pip", "compile", *arguments, "--no-header", *options]
+            return self._run(command, folder, search.variables)
 
-    def _run(self, arguments: list[str], folder: Path) -> str:
+    def _run(self, arguments: list[str], folder: Path, logins: Mapping[str, str]) -> str:
         # With an empty environment and no isolation, building an sdist fails at once, before it
         # can fetch a CUDA torch.
         options = [
@@ -97,19 +115,19 @@ class Uv:
             "--no-build-isolation",
         ]
         command = [find_uv_bin(), *arguments, *options, *self.target]
-        done = process.run(command, env=self._variables(), cwd=folder)
+        done = process.run(command, env={**self._variables(), **logins}, cwd=folder)
         if done.status:
             raise read_failure(done.stderr)
         return done.stdout
 
     def _variables(self) -> dict[str, str]:
-        """Of the user's own uv settings, only those about indexes are passed on."""
+        """Of the user's own uv settings, only those about the network are passed on."""
         variables = {
             name: value
             for name, value in os.environ.items()
             if not name.startswith(("UV_", "PYTHON"))
         }
-        variables |= self.settings.installer_env()
+        variables |= self.settings.variables
         variables |= {"UV_NO_WRAP": "1", "NO_COLOR": "1"}
         if self.settings.ca_bundle:
             variables["SSL_CERT_FILE"] = self.settings.ca_bundle

@@ -6,20 +6,94 @@ import datetime
 import json
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmimg.plan.problem import Problem
 from rocmimg.project.metadata import Metadata
 from rocmimg.system import storage
+from rocmimg.system.index_settings import FIRST_INDEX, HostSettings
+from rocmimg.system.indexes import Index, Role, with_login
 
 _WHEEL_FILE = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
-def write_problem(problem: Problem, folder: Path, output_name: str) -> list[str]:
+@dataclass(frozen=True)
+class Search:
+    """The indexes of one run of uv, in its order. Each is named by its position."""
+
+    indexes: Sequence[Index]
+    strategy: str
+    #: The logins, as uv's variables. So no file holds one, even after a crash.
+    variables: Mapping[str, str]
+
+    @classmethod
+    def of(cls, problem: Problem, host: HostSettings) -> Search:
+        """Put the recipe's index first, then the project's, and then the host's."""
+        own = problem.indexes
+        searched = [*own.searched, *host.searched]
+        strategy = own.strategy or host.strategy_for(searched)
+        if problem.index:
+            searched.insert(0, Index(problem.index, Role.FIRST, dated=False))
+            strategy = FIRST_INDEX
+        defaults = [index for index in searched if index.role is Role.DEFAULT]
+        pinned = [replace(index, role=Role.EXPLICIT) for index in own.pinned.values()]
+        extras = [index for index in searched if index.role is not Role.DEFAULT]
+        indexes = list(dict.fromkeys([*extras, *defaults[:1], *pinned]))
+        variables = {}
+        for number, index in enumerate(indexes):
+            if login := host.login_for(index):
+                variables[f"UV_INDEX_ROCMIMG{number}_USERNAME"] = login.user
+                if login.password:
+                    variables[f"UV_INDEX_ROCMIMG{number}_PASSWORD"] = login.password
+        return cls(indexes, strategy, variables)
+
+    def name_of(self, pinned: Index) -> str:
+        """Return the name of an index that a package is pinned to."""
+        return f"rocmimg{self.indexes.index(replace(pinned, role=Role.EXPLICIT))}"
+
+    @property
+    def links(self) -> list[str]:
+        """The searched pages of links. Given as indexes, they would hide the stubs from uv."""
+        searched = [index for index in self.indexes if index.role is not Role.EXPLICIT]
+        return [with_login(index.url, None) for index in searched if index.flat]
+
+    def tables(self, array: str) -> list[str]:
+        """Return the indexes as lines of TOML."""
+        lines = []
+        for number, index in enumerate(self.indexes):
+            url = with_login(index.url, None) if index.is_remote else index.url
+            fields: dict[str, object] = {"name": f"rocmimg{number}", "url": url}
+            if index.role is Role.DEFAULT:
+                fields["default"] = True
+            # A searched page of links is here only for its login; see `links`.
+            if index.role is Role.EXPLICIT or index.flat:
+                fields["explicit"] = True
+            if index.flat:
+                fields["format"] = "flat"
+            if not index.dated:
+                fields["exclude-newer"] = False
+            if index.role is Role.MERGED:  # pip takes a refusal for "not here"
+                fields["ignore-error-codes"] = [403]
+            elif index.ignored_errors:
+                fields["ignore-error-codes"] = list(index.ignored_errors)
+            lines += _array_entry(array, fields)
+        return lines
+
+
+def write_problem(problem: Problem, search: Search, folder: Path, output_name: str) -> list[str]:
     """Write the files into `folder`, and return the arguments for a uv that runs there."""
-    _write_lines(folder / "roots", problem.roots)
-    _write_lines(folder / "uv.toml", _settings(problem))
-    arguments = ["roots", "--config-file=uv.toml", f"--output-file={output_name}"]
+    roots_name = "roots"
+    roots = problem.roots
+    if problem.indexes.pinned:
+        roots_name = "pyproject.toml"
+        roots = _as_a_project(problem, search)
+    _write_lines(folder / roots_name, roots)
+    arguments = [
+        roots_name,
+        write_settings(problem, search, folder),
+        f"--output-file={output_name}",
+    ]
     lists = {
         "constraints": problem.constraints,
         "overrides": problem.overrides,
@@ -33,6 +107,7 @@ def write_problem(problem: Problem, folder: Path, output_name: str) -> list[str]
         # uv prefers what its output file already says.
         pins = [f"{name}=={version}" for name, version in problem.preferences.items()]
         _write_lines(folder / output_name, pins)
+    arguments += [f"--find-links={url}" for url in search.links]
     if problem.stubs:
         arguments.append(f"--find-links={_stub_folder(problem.stubs)}")
     if problem.wheels_only:
@@ -44,27 +119,39 @@ def _write_lines(path: Path, lines: Iterable[str]) -> None:
     path.write_text("".join(f"{line}\n" for line in lines), "utf-8")
 
 
-def _settings(problem: Problem) -> list[str]:
-    """Return the lines of our own uv.toml, which hides every other, as --no-config would."""
-    lines = []
+def _as_a_project(problem: Problem, search: Search) -> list[str]:
+    """Return the roots as a pyproject.toml, since only that can pin a package to an index."""
+    lines = ["[project]", 'name = "rocmimg-roots"', 'version = "0"']
+    lines.append(f"dependencies = {json.dumps(list(problem.roots))}")
+    # Or uv would look for a workspace in the folders above.
+    lines += ["[tool.uv.workspace]", "members = []", "[tool.uv.sources]"]
+    for name, index in problem.indexes.pinned.items():
+        lines.append(f'{json.dumps(name)} = {{ index = "{search.name_of(index)}" }}')
+    return lines + search.tables("tool.uv.index")
+
+
+def write_settings(problem: Problem, search: Search, folder: Path) -> str:
+    """Write a uv.toml, which hides every other as --no-config would, and return its option."""
+    lines = [f"index-strategy = {json.dumps(search.strategy)}"]
     if problem.exclude_newer:
         next_day = problem.exclude_newer + datetime.timedelta(days=1)
         lines.append(f'exclude-newer = "{next_day}T00:00:00Z"')
-    if problem.index:
-        lines += _array_entry("index", {"url": problem.index, "exclude-newer": False})
+    lines += search.tables("index")
     for name in problem.leaves:
         lines += _array_entry("dependency-metadata", {"name": name})
-    for known in problem.known:
-        fields = {
+    for known in (*problem.stated, *problem.known):
+        fields: dict[str, object] = {
             "name": known.name,
-            "version": known.version,
             "requires-dist": known.requires,
             "provides-extra": known.extras,
         }
+        if known.version:
+            fields["version"] = known.version
         if known.requires_python:
             fields["requires-python"] = known.requires_python
         lines += _array_entry("dependency-metadata", fields)
-    return lines
+    _write_lines(folder / "uv.toml", lines)
+    return "--config-file=uv.toml"
 
 
 def _array_entry(array: str, fields: Mapping[str, object]) -> list[str]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from rocmimg.errors import InputError, RefusedError, RocmimgError, ServiceError
 from rocmimg.plan.problem import Pin, Release
+from rocmimg.secrets import redact
 from rocmimg.sources.fetch import Download
 from rocmimg.system.textfiles import parse_toml
 
@@ -53,14 +54,18 @@ class NeedsMetadataError(RefusedError):
 
 def read_pins(text: str) -> dict[str, Pin]:
     """Read a requirements file with uv's annotations."""
+    if unread := _PIN.sub("", text).strip():
+        # A package in that line would be missing from the image.
+        message = f"uv chose something that cannot be locked: {redact(unread.splitlines()[0])}"
+        raise RefusedError(message, "Name that package and its address in the recipe's `add`.")
     pins = {}
     for name, version, comments in _PIN.findall(text):
         parents = []
         if via := re.search(r"# via (.*)", comments):
             parents = [parent.strip() for parent in via[1].split(",")]
         index = re.search(r"# from (\S+)", comments)
-        # uv also names our own files, as in "-r roots".
-        packages = tuple(parent for parent in parents if not parent.startswith("-"))
+        # uv also names our own files, as in "-r roots" and "roots (pyproject.toml)".
+        packages = tuple(parent for parent in parents if re.fullmatch(r"[\w.][\w.-]*", parent))
         pins[name] = Pin(version, packages, index[1] if index else None)
     return pins
 
@@ -84,7 +89,9 @@ def read_releases(text: str) -> dict[str, Release]:
     for package in Pylock.from_dict(listing).packages:
         wheels = [_download(wheel) for wheel in package.wheels or ()]
         sdists = [_download(package.sdist)] if package.sdist else []
-        releases[package.name] = Release(str(package.version), wheels, sdists)
+        files = [*(package.wheels or ()), *filter(None, [package.sdist])]
+        uploaded = min((file.upload_time for file in files if file.upload_time), default=None)
+        releases[package.name] = Release(str(package.version), wheels, sdists, uploaded)
     return releases
 
 
@@ -102,8 +109,8 @@ def read_failure(output: str) -> RocmimgError:
     if _NETWORK_TROUBLE.search(text):
         return ServiceError(
             f"the package index cannot be reached:\n{text}",
-            "Check the network, the index settings (UV_DEFAULT_INDEX, PIP_INDEX_URL), "
-            "proxies and SSL_CERT_FILE.",
+            "Check the network, the index settings (UV_DEFAULT_INDEX, PIP_INDEX_URL), logins, "
+            "proxies and SSL_CERT_FILE. The recipe's `ignore-indexes` can skip a project's index.",
         )
     if unbuilt := re.search(r"Failed to (?:download and )?build `([\w.-]+)==(\S+?)`", text):
         return NeedsMetadataError(unbuilt[1], unbuilt[2])
@@ -112,7 +119,8 @@ def read_failure(output: str) -> RocmimgError:
         return ServiceError(f"uv failed:\n{text}", hint)
     if re.search(r"missing an upload date|has no publish time", output):
         return RefusedError(
-            "the index gives no upload times, so `exclude-newer` rules out every release",
-            "Build from a lock with --locked, or pass --no-exclude-newer.",
+            "an index gives no upload times, so `exclude-newer` rules out every release of it",
+            "List its address in the recipe's `undated-indexes`, or pass --no-exclude-newer "
+            "to both `lock` and `build`.",
         )
     return NoSolutionError(text)

@@ -8,6 +8,8 @@ from .vocabulary import Word
 STEP_MARK = "rocmimg-step: "
 #: Likewise for a line that says why a step failed.
 ERROR_MARK = "rocmimg-error: "
+#: In step.json, an object with this key stands for a text that comes through the build's secret.
+SECRET_REFERENCE = "rocmimg-secret"
 
 
 class ProbeCommand(Word):

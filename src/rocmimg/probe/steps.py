@@ -25,6 +25,7 @@ from .cpus import usable_cpus
 from .dists import canonical, installed, without_local
 from .evidence import ProbeRules
 from .fingerprints import Stamp, stamps, write_snapshot
+from .protocol import SECRET_REFERENCE
 from .vocabulary import InstallKind
 
 MOUNTS = Path("/run/rocmimg")
@@ -52,7 +53,11 @@ def run_step(folder: Path, spec: Mapping[str, Any]) -> None:
     """
     title = spec["title"]
     rules = spec["rules"]
-    actions = StepActions(folder, rules, _step_environment(spec["env"]))
+    settings = {}
+    if SETTINGS_SECRET.is_file():
+        settings = json.loads(SETTINGS_SECRET.read_text("utf-8"))
+    spec = _with_secrets(spec, settings.get("values", {}), title)
+    actions = StepActions(folder, rules, _step_environment(settings, spec["env"]))
     watched = _stamps_by_package(spec["watch"], rules)
 
     for action in spec["actions"]:
@@ -73,11 +78,26 @@ def run_step(folder: Path, spec: Mapping[str, Any]) -> None:
             )
 
 
-def _step_environment(step_variables: Mapping[str, str]) -> dict[str, str]:
+def _with_secrets(value: Any, secrets: Mapping[str, str], title: str) -> Any:
+    """Return a part of step.json with each reference to a secret replaced by its text."""
+    if isinstance(value, list):
+        return [_with_secrets(entry, secrets, title) for entry in value]
+    if not isinstance(value, dict):
+        return value
+    if SECRET_REFERENCE not in value:
+        return {key: _with_secrets(entry, secrets, title) for key, entry in value.items()}
+    if value[SECRET_REFERENCE] not in secrets:
+        raise StepError(
+            f"{title}: it needs a secret that the build was not given. "
+            "Pass the --secret flags that `rocmimg render` prints."
+        )
+    return secrets[value[SECRET_REFERENCE]]
+
+
+def _step_environment(
+    settings: Mapping[str, Any], step_variables: Mapping[str, str]
+) -> dict[str, str]:
     """Return the environment variables for the programs that a step runs."""
-    settings = {}
-    if SETTINGS_SECRET.is_file():
-        settings = json.loads(SETTINGS_SECRET.read_text("utf-8"))
     # The base's own uv settings would change what the lock installs.
     env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
     jobs = str(min(usable_cpus(), settings.get("jobs", sys.maxsize)))
@@ -155,15 +175,31 @@ class StepActions:
             if dist.checkout and dist.info.endswith(".egg-info"):
                 shutil.rmtree(dist.info, ignore_errors=True)
 
-    def install(self, requirements: str, target: str | None = None) -> None:
-        """Install a file of hashed requirements, into the folder `target` if one is given."""
+    def install(
+        self,
+        requirements: str,
+        target: str | None = None,
+        index: str | None = None,
+        wheels: str | None = None,
+    ) -> None:
+        """Install a file of hashed requirements, into the folder `target` if one is given.
+
+        They come from `index` alone, or from the folder `wheels`, or else from the host's indexes.
+        """
         options = ["--require-hashes"]
+        env = dict(self.env)
         if target:
             Path(target).mkdir(parents=True, exist_ok=True)
             options.append(f"--target={target}")
+        if wheels:
+            options += ["--no-index", f"--find-links={self.folder / wheels}"]
+        if index:
+            env.pop("UV_INDEX", None)
+            env["UV_DEFAULT_INDEX"] = index
+            options.append("--reinstall")  # the base may have that version from elsewhere
         file = self.folder / requirements
         if file.read_text("utf-8").strip():
-            self._uv_install(*options, "--requirements", file)
+            StepActions(self.folder, self.rules, env)._uv_install(*options, "--requirements", file)
 
     def build(
         self,

@@ -23,6 +23,8 @@ class Action(Word):
     CHANGED = "changed"
     #: A package that is older than it could be without the base.
     HELD_BACK = "held-back"
+    #: A package whose version is not the one in the project's own lock.
+    DEPARTED = "departed"
     #: A component.
     BUILT = "built"
     #: A requirement that is followed as it is written.
@@ -50,7 +52,7 @@ class Finding:
     @property
     def is_routine(self) -> bool:
         """Whether it is so unsurprising that a short plan may only count it."""
-        return self.undisputed or self.action is Action.ADDED
+        return not self.warning and (self.undisputed or self.action is Action.ADDED)
 
     def to_json(self) -> dict[str, object]:
         """Return the row as `--json` prints it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -99,6 +100,10 @@ class Need:
         """Return it with this range, or any version, in place of its own range or address."""
         return replace(self, specifier=SpecifierSet(str(specifier)), url=None)
 
+    def at(self, url: str) -> Need:
+        """Return it with this address in place of its own range or address."""
+        return replace(self, specifier=SpecifierSet(), url=url)
+
     def with_extras(self, extras: Iterable[str]) -> Need:
         """Return it with these extras as well."""
         return replace(self, written_extras=self.written_extras.union(extras))
@@ -106,7 +111,8 @@ class Need:
 
 @functools.cache
 def _parse(text: str) -> Need:
-    return Need.of(Requirement(text))
+    # uv and older pips let a marker follow an address with no space before the semicolon.
+    return Need.of(Requirement(re.sub(r"(@ *\S+); ", r"\1 ; ", text, count=1)))
 
 
 def _in_brackets(extras: list[str]) -> str:
@@ -118,6 +124,20 @@ def needs_in(metadata_lines: Iterable[str]) -> list[Need]:
     return [Need.of(requirement) for requirement in parse_all(metadata_lines)]
 
 
-def by_name(lines: Iterable[str]) -> dict[str, Need]:
-    """Read a recipe's list of requirements. The last line for a name counts."""
-    return {need.name: need for need in map(Need.parse, lines)}
+def merged_by_name(needs: Iterable[Need], markers: Mapping[str, str]) -> dict[str, Need]:
+    """Return one requirement for each name, which asks for all that those which apply ask for."""
+    merged: dict[str, Need] = {}
+    for need in needs:
+        if not need.applies(markers):
+            continue
+        earlier = merged.get(need.name, need).unconditional().with_extras(need.written_extras)
+        if earlier.url and need.url and earlier.url != need.url:
+            message = f"{need.name} has two addresses: {redact(earlier.url)} and {redact(need.url)}"
+            raise InputError(message, "Remove one, or give them markers that exclude each other.")
+        if url := earlier.url or need.url:
+            merged[need.name] = earlier.at(url)
+        elif need.name in merged:
+            merged[need.name] = earlier.from_index(earlier.specifier & need.specifier)
+        else:
+            merged[need.name] = earlier
+    return merged

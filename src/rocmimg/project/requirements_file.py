@@ -11,7 +11,9 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from rocmimg.errors import InputError
+from rocmimg.policy import load_policy
 from rocmimg.project.need import Need
+from rocmimg.system.indexes import Index, Role
 from rocmimg.system.textfiles import inside, plain_spaces, read_text
 
 MAX_DEPTH = 32
@@ -19,20 +21,10 @@ _COMMENT = re.compile(r"(^|\s+)#.*")
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])[=\s]*(.*)", re.DOTALL)
 _OPTIONS_AFTER_A_REQUIREMENT = re.compile(r"\s+--(?:hash|config-settings|global-option)\b")
 _LOOKS_LIKE_A_PATH = re.compile(r"[./]|file:|[\w.-]+[/\\]|\S+\.(whl|tar\.gz|zip)$")
-_INSTALLER_OPTIONS = {
-    "-i",
-    "--index-url",
-    "--extra-index-url",
-    "-f",
-    "--find-links",
-    "--no-index",
-    "--pre",
-    "--trusted-host",
-    "--no-binary",
-    "--only-binary",
-    "--prefer-binary",
-    "--require-hashes",
-    "--use-feature",
+_INDEX_OPTIONS = {
+    "-i": Role.DEFAULT,
+    "--index-url": Role.DEFAULT,
+    "--extra-index-url": Role.MERGED,
 }
 
 
@@ -60,9 +52,15 @@ class Line:
     text: str
     kind: LineKind
     need: Need | None = None
-    #: The path, or the whole option.
+    #: The path, or the option's value.
     value: str = ""
     comment: str = ""
+    #: The option's name.
+    flag: str = ""
+    #: The index that an option names.
+    index: Index | None = None
+    #: Whether options such as --hash follow the requirement.
+    has_options: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,7 +108,7 @@ def read_lines(path: Path) -> list[Line]:
     """Read one file, without following its includes."""
     lines = []
     for number, text in _logical_lines(read_text(path)):
-        lines.append(_parse(text, f"{path}, line {number}"))
+        lines.append(parse_line(text, f"{path}, line {number}"))
     return lines
 
 
@@ -131,7 +129,8 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
         yield first, "\n".join(pending)
 
 
-def _parse(text: str, place: str) -> Line:
+def parse_line(text: str, place: str) -> Line:
+    """Read one logical line. `place` names it in messages."""
     joined = plain_spaces(re.sub(r"\\[ \t]*(\n|$)", "", text))
     comment = ""
     if match := _COMMENT.search(joined):
@@ -148,20 +147,27 @@ def _parse(text: str, place: str) -> Line:
             return Line(text, LineKind.INCLUDE, value=value)
         if flag in ("-c", "--constraint"):
             return Line(text, LineKind.CONSTRAINTS, value=value)
-        if flag in _INSTALLER_OPTIONS:
-            return Line(text, LineKind.OPTION, value=content)
+        if flag in _INDEX_OPTIONS:
+            index = Index(value, _INDEX_OPTIONS[flag])
+            return Line(text, LineKind.OPTION, value=value, flag=flag, index=index)
+        if flag in ("-f", "--find-links"):
+            index = Index(value, Role.MERGED, flat=True)
+            return Line(text, LineKind.OPTION, value=value, flag=flag, index=index)
+        if flag in load_policy().projects.unused_pip_options:
+            return Line(text, LineKind.OPTION, value=value, flag=flag)
         if flag not in ("-e", "--editable"):
             hint = "Remove it, or correct its spelling."
             raise InputError(f"{place}: unknown option {flag}", hint)
         is_editable = True
         content = value
 
-    content = _OPTIONS_AFTER_A_REQUIREMENT.split(content)[0]
+    content, *options = _OPTIONS_AFTER_A_REQUIREMENT.split(content)
     if re.match(r"[\w+]+://", content) and not content.startswith("file:"):
         content = _with_name(content, place)
     elif _LOOKS_LIKE_A_PATH.match(content) or (is_editable and "@" not in content):
         return Line(text, LineKind.PATH, value=content.replace("\\", "/"))
-    return Line(text, LineKind.REQUIREMENT, Need.parse(content, place), comment=comment)
+    need = Need.parse(content, place)
+    return Line(text, LineKind.REQUIREMENT, need, comment=comment, has_options=bool(options))
 
 
 def _unquoted(text: str) -> str:
@@ -186,3 +192,13 @@ def _with_name(content: str, place: str) -> str:
     if marker:
         return f"{name} @ {url} ; {marker}"
     return f"{name} @ {url}"
+
+
+def need_in_list(entry: str, place: str) -> Need:
+    """Read an entry of a pyproject.toml. PDM writes an editable as `-e file:///...#egg=name`."""
+    if not entry.startswith("-e "):
+        return Need.parse(entry, place)
+    address = entry.removeprefix("-e ").strip()
+    if re.match(r"[\w+]+://", address):
+        address = _with_name(address, place)
+    return Need.parse(address, place)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from rocmimg.policy import load_policy
 from rocmimg.probe.vocabulary import Word
 from rocmimg.project.findings import Action, Finding
-from rocmimg.project.need import Need, by_name
+from rocmimg.project.need import Need, merged_by_name
 from rocmimg.recipe.model import Recipe
 from rocmimg.secrets import without_credentials
 
@@ -64,15 +64,6 @@ class Verdict:
     wanted: Need | None
 
 
-def recipe_needs(recipe: Recipe) -> dict[RecipeKey, dict[str, Need]]:
-    """Return the recipe's own requirements, by list and name. Later lists go before earlier."""
-    return {
-        RecipeKey.ADD: by_name(recipe.add),
-        RecipeKey.NO_DEPS: by_name(recipe.no_deps),
-        RecipeKey.OVERRIDE: by_name(recipe.override),
-    }
-
-
 @dataclass(frozen=True)
 class RequirementRules:
     """Applies the policy and a recipe to the requirements of a project."""
@@ -80,6 +71,26 @@ class RequirementRules:
     recipe: Recipe
     #: What the base and the components provide. None when there is no base, as for `prune`.
     provided: Mapping[str, Provided] | None = None
+    #: The base's values for the markers in the recipe's requirements.
+    markers: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def recipe_needs(self) -> dict[RecipeKey, dict[str, Need]]:
+        """The recipe's requirements that apply, by list and name. Later lists go before earlier."""
+        lists = {
+            RecipeKey.ADD: self.recipe.add,
+            RecipeKey.NO_DEPS: self.recipe.no_deps,
+            RecipeKey.OVERRIDE: self.recipe.override,
+        }
+        return {
+            key: merged_by_name(map(Need.parse, lines), self.markers)
+            for key, lines in lists.items()
+        }
+
+    @property
+    def recipe_overrides(self) -> dict[str, Need]:
+        """Those of `override`."""
+        return self.recipe_needs[RecipeKey.OVERRIDE]
 
     @cached_property
     def fixed_versions(self) -> dict[str, str]:
@@ -90,7 +101,7 @@ class RequirementRules:
     def forced(self) -> dict[str, Forced]:
         """The names for which the recipe gives a version or an address."""
         forced = {}
-        for key, needs in recipe_needs(self.recipe).items():
+        for key, needs in self.recipe_needs.items():
             for name, need in needs.items():
                 if need.specifier or need.url:
                     forced[name] = Forced(need, key)
@@ -109,7 +120,7 @@ class RequirementRules:
     @cached_property
     def no_deps(self) -> set[str]:
         """The names that are installed without their dependencies."""
-        return set(by_name(self.recipe.no_deps))
+        return set(self.recipe_needs[RecipeKey.NO_DEPS])
 
     @cached_property
     def dropped(self) -> dict[str, str]:
@@ -129,9 +140,16 @@ class RequirementRules:
             return _drop(need, f"left to the base: {reason}")
         if self.provided and need.name in self.provided:
             return self._leave_to_supplier(need, self.provided[need.name])
-        if need.name in policy.cuda_only and need.name not in self.recipe.allow_cuda:
-            return _drop(need, policy.cuda_only[need.name])
-        return self._keep_or_override(need)
+        verdict = self._keep_or_override(need)
+        if verdict.wanted and (reason := self.why_cuda_only(verdict.wanted)):
+            return _drop(need, reason)
+        return verdict
+
+    def why_cuda_only(self, need: Need) -> str | None:
+        """Say what is lost, if only a CUDA build could meet this and the recipe allows none."""
+        if need.name in self.recipe.allow_cuda:
+            return None
+        return load_policy().why_cuda_only(need.name, need.specifier)
 
     def _leave_to_supplier(self, need: Need, provided: Provided) -> Verdict:
         """The name stays a root, so that the extras which it asks for are still resolved."""
@@ -159,7 +177,7 @@ class RequirementRules:
             reason = "installed without its dependencies"
             finding = Finding(Action.OVERRIDDEN, need.name, need.label, reason)
             return Verdict(finding, written=None, wanted=wanted)
-        if wanted.label == need.label:
+        if wanted.label == need.label and wanted.url == need.url:
             reason = "nothing speaks against it"
             finding = Finding(Action.KEPT, need.name, need.label, reason, undisputed=True)
             return Verdict(finding, written=need, wanted=need)

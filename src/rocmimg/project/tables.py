@@ -14,6 +14,11 @@ Table = dict[str, Any]
 
 _Value = TypeVar("_Value")
 _TYPE_NAMES: dict[type, str] = {dict: "a table", list: "a list", str: "a string"}
+_TABLES_OF_LISTS = (
+    ("project", "optional-dependencies"),
+    ("dependency-groups",),
+    ("tool", "pdm", "dev-dependencies"),
+)
 _UV_REQUIREMENT_LISTS = (
     "override-dependencies",
     "constraint-dependencies",
@@ -56,7 +61,7 @@ class Pyproject:
     def requirement_lists(self) -> dict[Place, list[Any]]:
         """Return every list of requirements. Only dependency groups hold anything but strings."""
         places: list[Place] = [("project", "dependencies"), ("build-system", "requires")]
-        for parent in (("project", "optional-dependencies"), ("dependency-groups",)):
+        for parent in _TABLES_OF_LISTS:
             places += [(*parent, key) for key in self.table(*parent)]
         places += [("tool", "uv", key) for key in _UV_REQUIREMENT_LISTS]
 

@@ -15,11 +15,11 @@ from rocmimg.build import identity
 from rocmimg.build.job import Job
 from rocmimg.build.options import Options
 from rocmimg.build.runner import log_path
-from rocmimg.errors import InputError, RocmimgError, ServiceError
+from rocmimg.errors import InputError, RocmimgError
 from rocmimg.image.names import published_names
 from rocmimg.image.reference import Reference
 from rocmimg.image.report import CheckFailedError, CheckResult, Report
-from rocmimg.inspection.base import obtain
+from rocmimg.inspection.base import current_digest, obtain
 from rocmimg.policy import load_policy
 from rocmimg.probe.vocabulary import Status, Word
 from rocmimg.progress import Progress
@@ -79,7 +79,7 @@ class Outcome:
             return Report([failure])
         if self.report.failed:
             return self.report
-        return Report([*self.report.checks, failure])
+        return replace(self.report, checks=[*self.report.checks, failure])
 
     def to_json(self) -> dict[str, object]:
         """Return what `build --json` prints for this image."""
@@ -160,9 +160,11 @@ def build_one(entry: BatchEntry, options: Options, progress: Progress) -> Outcom
         if _may_be_skipped(job):
             # Should it come to a build, it is on the base that was hashed, whatever this machine
             # has under that tag.
-            pinned_options = replace(options, base_digest=_current_base_digest(job))
-            job = Job(entry.target, entry.arch, pinned_options, progress)
-            published_tags = _reuse_published(job)
+            digest = job.locks.base_digest or current_digest(
+                job.engine, job.order.base_name, progress
+            )
+            job = Job(entry.target, entry.arch, replace(options, base_digest=digest), progress)
+            published_tags = _find_published(job)
         if published_tags:
             outcome.status = BuildStatus.SKIPPED
             outcome.tags = published_tags
@@ -180,14 +182,13 @@ def _build_and_push(job: Job, outcome: Outcome) -> None:
     """Build the image, and push it if asked, noting each result in `outcome` as it comes."""
     options = job.options
     if options.push and options.registry:
-        from rocmimg.publish.publishing import warn_of_large_base
+        from rocmimg.build.publishing import warn_of_large_base
 
         registry_host = options.registry.partition("/")[0]
         warn_of_large_base(Reference.parse(job.order.base_name), registry_host, job.progress)
-    for warning in job.resolve().plan.warnings:
-        job.progress.warn(warning)
+    job.resolve()  # a refused plan has no log
     outcome.log = log_path(job.order)
-    built = job.build()
+    built = job.build_image()
     outcome.id = built.id
     outcome.tags = built.tags
     outcome.report = built.report
@@ -195,16 +196,7 @@ def _build_and_push(job: Job, outcome: Outcome) -> None:
         outcome.status = BuildStatus.BUILT
         return
 
-    from rocmimg.publish.publishing import push
-
-    outcome.tags = push(
-        job.engine,
-        built.id,
-        options.registry,
-        job.progress,
-        tags=options.remote_tags,
-        moving_tag=not options.no_moving_tag,
-    )
+    outcome.tags = job.push(built)
     outcome.status = BuildStatus.PUSHED
 
 
@@ -215,43 +207,29 @@ def _may_be_skipped(job: Job) -> bool:
     return (options.push or options.skip_published) and job.locks.is_repeatable
 
 
-def _current_base_digest(job: Job) -> str | None:
-    """Return the digest that the base's name stands for in its registry.
-
-    None leaves it to the image that the engine has or pulls.
-    """
-    from rocmimg.registry.client import Client
-
-    name = job.order.base_name
-    base = Reference.parse(name)
-    if base.is_local:
-        return None
-    if pinned := job.locks.base_digest or base.digest:
-        return pinned
-    if job.engine.inspect(name) and obtain(job.engine, name, job.progress).is_only_here:
-        return None
-    try:
-        return Client(base.registry, job.progress).digest(base)
-    except ServiceError as error:  # the engine may have a mirror or a proxy that we lack
-        warning = f"cannot look up {base}, so {job.engine.name}'s copy of it is used: {error}"
-        job.progress.warn(warning)
-        return None
-
-
-def _reuse_published(job: Job) -> list[str]:
+def _find_published(job: Job) -> list[str]:
     """Return the tags under which the registry has this job's very inputs, if it has them.
 
-    When pushing, the moving tag is pointed at that image. A base with a known digest is not pulled.
+    The hash is first made without a plan, so that a base with a known digest is not pulled. An
+    image whose hash holds more than that, such as a version from git's tags, is found after it.
     """
-    from rocmimg.publish.publishing import move_tag, published_digest
+    base_digest = job.options.base_digest
+    if base_digest is None:
+        base = obtain(job.engine, job.order.base_name, job.progress)
+        base_digest = base.digest or base.image.id
+    foreseen = identity.inputs_before_planning(job.locks, base_digest, job.said_once)
+    if tags := _reuse_published(job, foreseen):
+        return tags
+    planned = identity.planned_inputs(job.resolve(), job.said_once)
+    return _reuse_published(job, planned) if planned != foreseen else []
+
+
+def _reuse_published(job: Job, inputs: str) -> list[str]:
+    """Return the tags of the published image with this hash. When pushing, move the moving tag."""
+    from rocmimg.build.publishing import move_tag, published_digest
 
     options = job.options
     assert options.registry
-    base_digest = options.base_digest
-    if base_digest is None:
-        base = obtain(job.engine, job.order.base_name, job.progress, job.locks.base_digest)
-        base_digest = base.digest or base.image.id
-    inputs = identity.inputs_before_planning(job.locks, base_digest, job.said_once)
     immutable, moving = published_names(options.registry, job.recipe.name, job.arch, inputs)
     digest = published_digest(immutable, job.progress, pushing=options.push)
     if not digest:

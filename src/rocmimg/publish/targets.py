@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rocmimg.build.publishing import push
 from rocmimg.engine import find_engine
 from rocmimg.image.names import local_name, moving_name
 from rocmimg.image.reference import Reference, names_a_registry
@@ -17,7 +18,6 @@ from rocmimg.launch.host import Host
 from rocmimg.launch.images import require_known_arch, stack_name, wanted_arch
 from rocmimg.policy import load_policy
 from rocmimg.progress import Progress
-from rocmimg.publish.publishing import push
 from rocmimg.registry.pulling import list_published
 
 

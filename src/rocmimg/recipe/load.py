@@ -10,9 +10,10 @@ from rocmimg.errors import InputError, nearest
 from rocmimg.policy import load_policy
 from rocmimg.recipe.merge import RawTable, merge
 from rocmimg.recipe.model import Recipe
-from rocmimg.recipe.validation import contradictions, raise_problems, validated
+from rocmimg.recipe.validation import check_part, contradictions, raise_problems, validated
+from rocmimg.secrets import hide_credentials_in
 from rocmimg.system.resources import builtin_recipes
-from rocmimg.system.textfiles import read_toml
+from rocmimg.system.textfiles import read_text, read_toml
 
 RECIPE_FILE = "rocmimg.toml"
 MAX_EXTENDS = 16
@@ -34,6 +35,10 @@ class Target:
     home: Path
     #: What the user typed.
     argument: str
+    #: The user's recipe, which need not exist yet. None for a built-in stack.
+    file: Path | None = None
+    #: That recipe and those that it extends.
+    chain: tuple[Path, ...] = ()
 
     @property
     def name(self) -> str:
@@ -49,7 +54,7 @@ class Target:
     def for_arch(self, arch: str, changes: RawTable | None = None) -> Recipe:
         """Return the recipe with the arch's overlay and then `changes`. It has one `base`."""
         changes = changes or {}
-        validated(changes, "the command line")
+        check_part(changes, "the command line")
         overlay = self.table.get("arch", {}).get(arch, {})
         table: RawTable = merge(self.table, overlay) | {"arch": {}}
         table = merge(table, changes) | {"reset": []}
@@ -73,7 +78,7 @@ def load_target(target: str) -> Target:
     """
     builtin = builtin_recipes()
     if target in builtin:
-        return Target(_read_chain(builtin[target], ()), target, Path.cwd(), target)
+        return Target(_read_chain(builtin[target], []), target, Path.cwd(), target)
     if not Path(target).exists():
         message = f"there is no stack, file or folder {target!r}.{nearest(target, builtin)}"
         hint = f"Name a recipe file, a project folder, or one of: {', '.join(builtin)}."
@@ -85,14 +90,15 @@ def load_target(target: str) -> Target:
     file = path / RECIPE_FILE if path.is_dir() else path
     home = file.parent
     table = {}
+    chain: list[Path] = []
     label = str(home)
     if file.exists():
-        table = _read_chain(file, ())
+        table = _read_chain(file, chain)
         label = str(file)
     table.setdefault("source", {"path": str(home)})
     if not table.get("name"):
         table["name"] = project_name(Path(table["source"].get("path") or home))
-    return Target(table, label, home, target)
+    return Target(table, label, home, target, file, tuple(chain))
 
 
 def source_from_flag(text: str) -> dict[str, str]:
@@ -124,18 +130,20 @@ def project_name(folder: Path) -> str:
     return "-".join(re.findall(r"[a-z0-9]+", name.lower())) or "project"
 
 
-def _read_chain(file: Path, children: tuple[Path, ...]) -> RawTable:
-    """Read a recipe with all that it extends. `children` are the files that led to it."""
-    if file in children or len(children) > MAX_EXTENDS:
-        chain = " -> ".join(path.name for path in (*children, file))
-        message = f"`extends` goes in a circle, or more than {MAX_EXTENDS} deep: {chain}"
+def _read_chain(file: Path, chain: list[Path]) -> RawTable:
+    """Read a recipe with all that it extends. Each file that is read is added to `chain`."""
+    if file in chain or len(chain) > MAX_EXTENDS:
+        names = " -> ".join(path.name for path in (*chain, file))
+        message = f"`extends` goes in a circle, or more than {MAX_EXTENDS} deep: {names}"
         raise InputError(message, "Remove one link.")
+    chain.append(file)
     table = read_toml(file)
+    hide_credentials_in(read_text(file))
     if not table:
         hint = "Run `rocmimg init` to start a recipe, or delete the file."
         raise InputError(f"{file} is empty", hint)
     problems = _rename_archs(table)
-    validated(table, str(file), problems)
+    check_part(table, str(file), problems)
     _anchor_paths(table, file.parent)
     parent = table.pop("extends", None)
     if not parent:
@@ -146,7 +154,7 @@ def _read_chain(file: Path, children: tuple[Path, ...]) -> RawTable:
     if not parent_file.is_file():
         problem = f"extends: there is no stack or file {parent!r}.{nearest(parent, builtin)}"
         raise_problems(str(file), [problem])
-    inherited = _read_chain(parent_file, (*children, file))
+    inherited = _read_chain(parent_file, chain)
     inherited.pop("tested", None)
     return merge(inherited, table) | {"reset": []}
 

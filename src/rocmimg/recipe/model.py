@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, S
 
 from rocmimg.probe.checks.catalogue import IDS
 from rocmimg.probe.seal import DISPLACING_VARIABLES
+from rocmimg.secrets import is_secret
 
 
 def requirement_name(line: str) -> str:
@@ -199,6 +200,13 @@ class Settings(Table):
     """Requirements files to read in place of the project's declared dependencies."""
     exclude_newer: datetime.date | None = None
     """Use nothing that was uploaded to the index after this day (UTC)."""
+    project_lock: StrictBool | Line = True
+    """Prefer the versions in the project's uv.lock, poetry.lock, pdm.lock or pylock.toml. It may
+    also name the file."""
+    undated_indexes: list[Operand] = []
+    """Addresses of indexes to which `exclude-newer` does not apply."""
+    ignore_indexes: list[Operand] = []
+    """Addresses of the project's own indexes that are not to be used."""
     keep: list[Name] = []
     """Protect these packages of the base too."""
     drop: list[Name] = []
@@ -236,6 +244,8 @@ class Settings(Table):
     """Variables of the base that Python processes must not see."""
     exclude: list[Line] = []
     """Parts of the source to leave out of the image, as .gitignore patterns."""
+    include: list[Line] = []
+    """Files to copy although they look like secrets or recipes, as .gitignore patterns."""
     components: list[Component] = []
     """Packages to build, in order."""
     patches: list[Patch] = []
@@ -286,3 +296,9 @@ class Recipe(Settings):
             for step in steps:
                 names.update(step.replaces)
         return sorted(names)
+
+    @property
+    def secret_variables(self) -> dict[str, str]:
+        """Those of `env` and `run.env` whose values must stay out of the image."""
+        variables = self.env | (self.run.env if self.run else {})
+        return {name: value for name, value in variables.items() if is_secret(name, value)}

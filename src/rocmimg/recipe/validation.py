@@ -35,24 +35,40 @@ def raise_problems(label: str, problems: Sequence[str]) -> None:
         raise InputError(message, "docs/recipes.md describes every key.")
 
 
-def validated(table: RawTable, label: str, known_problems: Sequence[str] = ()) -> Recipe:
-    """Check each key of a table on its own, and return the recipe."""
+def validated(table: RawTable, label: str) -> Recipe:
+    """Check each key of a merged table, and return the recipe."""
+    try:
+        return Recipe.model_validate(table)
+    except ValidationError as error:
+        raise_problems(label, _describe_errors(error.errors(), table))
+        raise
+
+
+def check_part(table: RawTable, label: str, known_problems: Sequence[str] = ()) -> None:
+    """Check each key of one file, or of the flags, before it is merged with the rest."""
     problems = list(known_problems)
     try:
-        recipe = Recipe.model_validate(table)
+        Recipe.model_validate(table)
     except ValidationError as error:
-        for details in error.errors():
-            if text := _describe_error(details, table):
-                problems.append(text)
-        raise_problems(label, problems)
-        raise
-    keys = _keys(Recipe)
-    for settings in (recipe, *recipe.arch.values()):
-        for key in settings.reset:
-            if key not in keys:
-                problems.append(f"reset: {key!r} is not a key.{nearest(key, keys)}")
+        errors = [details for details in error.errors() if not _may_be_inherited(details)]
+        problems += _describe_errors(errors, table)
+    if not problems:
+        keys = _keys(Recipe)
+        for settings in (table, *table.get("arch", {}).values()):
+            for key in settings.get("reset", []):
+                if key not in keys:
+                    problems.append(f"reset: {key!r} is not a key.{nearest(key, keys)}")
     raise_problems(label, problems)
-    return recipe
+
+
+def _may_be_inherited(details: ErrorDetails) -> bool:
+    """A table may change one key of the table that it extends, and so lack the others."""
+    return details["type"] == "missing" and details["loc"][-2] in ("smoke", "torch")
+
+
+def _describe_errors(errors: list[ErrorDetails], table: RawTable) -> list[str]:
+    described = [_describe_error(details, table) for details in errors]
+    return list(dict.fromkeys(filter(None, described)))
 
 
 def _keys(table: type[model.Table]) -> list[str]:
@@ -68,6 +84,9 @@ def _describe_error(details: ErrorDetails, table: RawTable) -> str | None:
             return None
         del place[1]
     message = details["msg"].removeprefix("Value error, ")
+    if "project-lock" in place[:-1]:
+        place = place[:-1]
+        message = "give true, false or the name of a file"
     if details["type"] == "extra_forbidden":
         message = f"unknown key.{_suggestion(place)}"
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)

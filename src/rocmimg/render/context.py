@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from rocmimg.errors import InputError
@@ -15,6 +16,15 @@ from rocmimg.system import storage
 
 #: Contents, or a file to copy, by path in the context.
 Files = dict[str, bytes | Path]
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    """All that an engine is given."""
+
+    files: Files
+    #: Texts that the steps refer to by name. They reach the build as a secret.
+    secrets: dict[str, str]
 
 
 def under(folder: str, files: Mapping[str, bytes | Path]) -> Files:

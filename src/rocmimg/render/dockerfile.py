@@ -21,15 +21,18 @@ from rocmimg.plan.uv import Uv
 from rocmimg.probe.checks.runner import EXPECTED
 from rocmimg.probe.seal import IMAGE_STATE
 from rocmimg.render import expectations
-from rocmimg.render.context import Files, digest_of, under
-from rocmimg.render.step import Step
+from rocmimg.render.context import BuildContext, Files, digest_of, under
+from rocmimg.render.step import PackageOrigins, Step
 from rocmimg.render.steps import Steps
 from rocmimg.render.template import fill_template
 from rocmimg.seal.files import Seal, make_seal, unset_hook
+from rocmimg.secrets import hide, is_secret
+from rocmimg.sources.screening import RENDERED_MARKER
 from rocmimg.system import storage
+from rocmimg.system.indexes import Index
 from rocmimg.system.probe_runner import probe_files
 
-MARKER = "# Rendered by rocmimg:"
+MARKER = RENDERED_MARKER
 FOLDERS = ("installer", "steps", "stack-checks", "state", "project")
 
 
@@ -72,29 +75,31 @@ def _installer(uv: Uv) -> _Installer:
     return _Installer({**probe, "uv": program.resolve()}, storage.digest(version, probe))
 
 
-def _torch_step(torch: Resolution, python: str, installer: _Installer) -> Step:
-    step = Step("torch", "Installing torch", python, installer.digest)
+def _torch_step(torch: Resolution, uv: Uv, installer: _Installer, origins: PackageOrigins) -> Step:
+    step = Step("torch", "Installing torch", uv.inventory.python, installer.digest, origins)
     step.install(torch.packages)
     return step
 
 
-def _gather(dockerfile: bytes, installer: _Installer, steps: Iterable[Step]) -> Files:
+def _gather(dockerfile: bytes, installer: _Installer, steps: Iterable[Step]) -> BuildContext:
     files: Files = {"Dockerfile": dockerfile, **under("installer", installer.files)}
+    secrets: dict[str, str] = {}
     for step in steps:
         files |= under(f"steps/{step.stage}", step.files)
-    return files
+        secrets |= step.secrets
+    return BuildContext(files, secrets)
 
 
-def render_torch_base(base: Base, torch: Resolution, uv: Uv) -> Files:
+def render_torch_base(base: Base, torch: Resolution, index: str, uv: Uv) -> BuildContext:
     """Return a context that only adds torch to a base, so that the result can be inventoried."""
     installer = _installer(uv)
-    step = _torch_step(torch, uv.inventory.python, installer)
+    step = _torch_step(torch, uv, installer, PackageOrigins.of([Index(index)], uv.settings, {}))
     dockerfile = fill_template("parts/base.j2", None, base=base.pinned, user=base.user, torch=step)
     return _gather(dockerfile, installer, [step])
 
 
-def render(plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str]) -> Files:
-    """Return every file of the context that builds and checks a plan's image."""
+def render(plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str]) -> BuildContext:
+    """Return the context that builds and checks a plan's image."""
     inventory = plan.inventory
     # What only a shell step installs has no version to pin, but must not be denied.
     installed = dict.fromkeys(plan.recipe.replaced_by_steps, "unknown") | plan.versions
@@ -102,11 +107,13 @@ def render(plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str]) -> F
 
     installer = _installer(uv)
     base_is_ours = labels.FORMAT in base.image.labels
-    steps = Steps(plan, installer.digest, _written_with_the_seal(plan, base, seal), base_is_ours)
+    origins = PackageOrigins.of(plan.own_indexes, uv.settings, plan.tool_files)
+    written = _written_with_the_seal(plan, base, seal)
+    steps = Steps(plan, installer.digest, origins, written, base_is_ours)
     all_steps = list(steps)
     torch = None
     if plan.lock.torch:
-        torch = _torch_step(plan.lock.torch, inventory.python, installer)
+        torch = _torch_step(plan.lock.torch, uv, installer, origins)
         all_steps.insert(0, torch)
 
     notice = base.image.labels.get(labels.NOTICE)
@@ -140,11 +147,11 @@ def render(plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str]) -> F
         workdir=plan.workdir,
         labels=image_labels,
     )
-    files = _gather(dockerfile, installer, all_steps)
-    files |= under("stack-checks", stack_checks)
-    files |= under("state", state)
-    files |= under("project", _project_files(plan))
-    return files
+    context = _gather(dockerfile, installer, all_steps)
+    context.files.update(under("stack-checks", stack_checks))
+    context.files.update(under("state", state))
+    context.files.update(under("project", _project_files(plan)))
+    return context
 
 
 def _written_with_the_seal(plan: Plan, base: Base, seal: Seal) -> dict[str, str]:
@@ -154,6 +161,9 @@ def _written_with_the_seal(plan: Plan, base: Base, seal: Seal) -> dict[str, str]
     files = seal.files | {"/usr/local/bin/rocmimg-check": launcher}
     inherited = base.image.env
     if unset := {name: inherited[name] for name in plan.recipe.unset if name in inherited}:
+        for name, value in unset.items():
+            if is_secret(name, value):
+                hide(value)
         files[f"{plan.inventory.site_packages}/rocmimg-unset.pth"] = unset_hook(unset)
     return files
 
@@ -171,7 +181,8 @@ def _image_env(plan: Plan, base: Base) -> dict[str, str]:
     # `uv run --active` looks for the image's Python in VIRTUAL_ENV.
     env = {"VIRTUAL_ENV": plan.inventory.prefix, "PYTORCH_ROCM_ARCH": plan.arch}
     for name, value in plan.recipe.env.items():
-        env[name] = plan.expand(value)
+        if not is_secret(name, value):
+            env[name] = plan.expand(value)
     if plan.recipe.pythonpath:
         folders = [plan.expand(folder) for folder in plan.recipe.pythonpath]
         if inherited := env.get("PYTHONPATH", base.image.env.get("PYTHONPATH")):

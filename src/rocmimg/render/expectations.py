@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, replace
 
+from packaging.utils import is_normalized_name
+
 from rocmimg.image.inventory import Inventory
 from rocmimg.plan.model import Plan
 from rocmimg.policy import load_policy
 from rocmimg.probe.checks.catalogue import CHECKS
 from rocmimg.probe.checks.model import Expected
 from rocmimg.project.findings import Action
-from rocmimg.project.need import by_name
 from rocmimg.project.rules import RequirementRules
 from rocmimg.seal import constraints
 from rocmimg.seal.files import Seal
@@ -69,16 +70,22 @@ def _declared_breaks(plan: Plan) -> set[tuple[str, str]]:
     needs = plan.needs
     breaks = set(plan.lock.resolution.declared_breaks)
 
-    dropped = RequirementRules(recipe).dropped
-    for name in (*dropped, *needs.excluded_by_project, *needs.overrides, *by_name(recipe.override)):
+    rules = RequirementRules(recipe, markers=plan.inventory.markers)
+    overruled = (
+        *rules.dropped,
+        *needs.excluded_by_project,
+        *needs.overrides,
+        *rules.recipe_overrides,
+    )
+    for name in overruled:
         breaks.add(("*", name))
-    for name in by_name(recipe.no_deps):
+    for name in (*rules.no_deps, *(entry.name for entry in needs.stated)):
         breaks.add((name, "*"))
     for component in plan.components:
         if component.entry.requires == []:
             breaks.add((component.name, "*"))
     # A setup.py cannot be pruned, so the project's metadata may still hold what was pruned.
     for finding in needs.findings:
-        if finding.action is not Action.KEPT:
+        if finding.action is not Action.KEPT and is_normalized_name(finding.name):
             breaks.update((project, finding.name) for project in needs.local)
     return breaks

@@ -3,14 +3,36 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
-from rocmimg.plan.lock import LockedPackage
+from rocmimg.plan.lock import LockedPackage, by_origin
 from rocmimg.policy import load_policy
+from rocmimg.probe.protocol import SECRET_REFERENCE
 from rocmimg.render.context import Files, digest_of
+from rocmimg.secrets import is_secret, redact, without_credentials
 from rocmimg.system import storage
+from rocmimg.system.index_settings import HostSettings
+from rocmimg.system.indexes import Index
+
+
+@dataclass(frozen=True)
+class PackageOrigins:
+    """What a lock leaves out, and an installer needs."""
+
+    #: The URL of each of the recipe's and the project's indexes, with its login, by its address.
+    index_urls: Mapping[str, str] = field(default_factory=dict)
+    #: The wheels that the host fetched, by hash.
+    wheels: Mapping[str, Path] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, indexes: Iterable[Index], settings: HostSettings, wheels: Mapping[str, Path]
+    ) -> PackageOrigins:
+        """Look up the logins of these indexes."""
+        return cls({index.address: settings.authenticated_url(index) for index in indexes}, wheels)
 
 
 @dataclass
@@ -22,6 +44,7 @@ class Step:
     python: str
     #: A hash of the installer and of the side stages that it takes from.
     upstream: str
+    origins: PackageOrigins
     env: Mapping[str, str] = field(default_factory=dict)
     #: Protected packages to watch, so that a step that harms one is named.
     watch: Iterable[str] = ()
@@ -38,22 +61,35 @@ class Step:
 
     def install(
         self,
-        packages: Iterable[LockedPackage],
+        packages: Sequence[LockedPackage],
         file: str = "requirements.txt",
         target: str | None = None,
     ) -> None:
-        """Add an action that installs locked wheels into the image or the folder `target`."""
-        self.inputs[file] = "".join(f"{package.line}\n" for package in packages).encode()
-        self.do("install", requirements=file, target=target)
+        """Add actions that install locked wheels into the image, or into the folder `target`."""
+
+        def add(file: str, group: Sequence[LockedPackage], **origin: str) -> None:
+            self.inputs[file] = "".join(f"{package.line}\n" for package in group).encode()
+            self.do("install", requirements=file, target=target, **origin)
+
+        groups = by_origin(packages)
+        add(file, groups.pop(None, []))
+        for number, (address, group) in enumerate(groups.items(), 1):
+            assert address
+            add(
+                f"{file}.index-{number}", group, index=self.origins.index_urls.get(address, address)
+            )
+        if handed_over := [package for package in packages if package.file]:
+            for package in handed_over:
+                self.inputs[f"wheels/{package.file}"] = self.origins.wheels[package.hashes[0]]
+            add(f"{file}.wheels", handed_over, wheels="wheels")
 
     def record(self, names: list[str], order: int) -> None:
-        """Add an action that fingerprints these packages anew. A higher `order` goes before."""
+        """Add an action that fingerprints these packages anew. The highest `order` counts."""
         if names:
             self.do("record", names=names, file=f"{order}-{self.stage}.jsonl.gz")
 
     @cached_property
-    def files(self) -> Files:
-        """Its folder in the context. Read this only when the step is complete."""
+    def _concealed(self) -> _Concealed:
         description = {
             "title": self.title,
             "actions": self.actions,
@@ -61,9 +97,49 @@ class Step:
             "watch": sorted(self.watch),
             "rules": {"unprotected_paths": load_policy().protected.unprotected_paths},
         }
-        return self.inputs | {"step.json": (json.dumps(description, indent=2) + "\n").encode()}
+        concealed = _Concealed(self.stage)
+        concealed.text = json.dumps(concealed.without_secrets(description), indent=2) + "\n"
+        return concealed
+
+    @property
+    def files(self) -> Files:
+        """Its folder in the context. Read this only when the step is complete."""
+        return self.inputs | {"step.json": self._concealed.text.encode()}
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        """The texts that step.json only refers to, by the name that it gives them."""
+        return self._concealed.secrets
 
     @cached_property
     def digest(self) -> str:
-        """A hash of all that it reads, which makes an engine run it again when that changes."""
-        return storage.digest(self.upstream, digest_of(self.files))[:16]
+        """A hash of all that it reads, which makes an engine run it again when that changes.
+
+        A new login or token for the same address is no change.
+        """
+        secrets = [without_credentials(text) for text in self.secrets.values()]
+        return storage.digest(self.upstream, digest_of(self.files), *secrets)[:16]
+
+
+@dataclass
+class _Concealed:
+    """A step's description with its secrets taken out, since a context may be committed."""
+
+    stage: str
+    text: str = ""
+    secrets: dict[str, str] = field(default_factory=dict)
+
+    def without_secrets(self, value: object, key: str = "") -> object:
+        """Return a JSON value in which a reference stands for each text that holds a secret."""
+        if isinstance(value, Mapping):
+            return {name: self.without_secrets(entry, name) for name, entry in value.items()}
+        if isinstance(value, list):
+            return [self.without_secrets(entry) for entry in value]
+        if not isinstance(value, str):
+            return value
+        is_secret_variable = key.isidentifier() and is_secret(key, value)
+        if not is_secret_variable and redact(value) == value:
+            return value
+        name = f"{self.stage}/{len(self.secrets)}"
+        self.secrets[name] = value
+        return {SECRET_REFERENCE: name}

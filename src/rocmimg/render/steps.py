@@ -15,7 +15,7 @@ from rocmimg.plan.components import PlannedComponent, patch_file
 from rocmimg.plan.model import WORKSPACE, Plan
 from rocmimg.plan.packages import Package
 from rocmimg.probe.seal import IMAGE_STATE
-from rocmimg.render.step import Step
+from rocmimg.render.step import PackageOrigins, Step
 from rocmimg.sources.tree import Tree
 
 SCRATCH = "/tmp/rocmimg-build"
@@ -35,11 +35,17 @@ class Steps:
     """Every step of one plan, grouped as the template lays them out."""
 
     def __init__(
-        self, plan: Plan, installer: str, seal_files: Mapping[str, str], base_is_ours: bool
+        self,
+        plan: Plan,
+        installer: str,
+        origins: PackageOrigins,
+        seal_files: Mapping[str, str],
+        base_is_ours: bool,
     ) -> None:
         self._plan = plan
         self._recipe = plan.recipe
         self._installer = installer
+        self._origins = origins
         self._component_names = [component.name for component in plan.components]
         self._protected_in_base = set(plan.protected).difference(self._component_names)
 
@@ -72,7 +78,7 @@ class Steps:
         upstream = self._installer
         if after:
             upstream += after.digest
-        return Step(stage, title, self._plan.inventory.python, upstream, watch=watch)
+        return Step(stage, title, self._plan.inventory.python, upstream, self._origins, watch=watch)
 
     def _compiler_env(self, *, with_arch: bool = True) -> dict[str, str]:
         """A step that is not told the arch has layers that serve every arch."""

@@ -49,13 +49,17 @@ def pins(versions: Mapping[str, str], protected: Collection[str]) -> dict[str, s
 
 
 def constraint_lines(versions: Mapping[str, str], protected: Collection[str]) -> list[str]:
-    """Return the pins, and then a block on each CUDA build that is not installed."""
+    """Return the pins, and then what blocks each CUDA build that is not installed."""
     policy = load_policy()
     held = pins(versions, protected)
     for name in sorted({*policy.base_only_names, *policy.cuda_only}):
         if name not in versions:
             held.setdefault(name, CUDA_BLOCKED)
-    return [f"{name}=={version}" for name, version in held.items()]
+    lines = [f"{name}=={version}" for name, version in held.items()]
+    for name, entry in policy.partly_cuda.items():
+        if name not in held and (name not in versions or entry.is_usable(versions[name])):
+            lines.append(f"{name}{entry.usable}")
+    return lines
 
 
 def constraints_text(versions: Mapping[str, str], protected: Collection[str]) -> str:

@@ -87,8 +87,10 @@ def _is_replaced(line: str, names: Collection[str]) -> bool:
 
 
 def _merged(existing: list[str], lines: list[str]) -> list[str]:
-    names = {line.partition("==")[0] for line in lines}
-    return [line for line in existing if not _is_replaced(line, names)] + lines
+    # A range of ours only narrows what the user's own line for that name allows.
+    names = {line.partition("==")[0] for line in lines if "==" in line}
+    kept = [line for line in existing if line not in lines and not _is_replaced(line, names)]
+    return kept + lines
 
 
 def _read_pip_files(settings: InstallerSettings, *paths: str) -> configparser.RawConfigParser:

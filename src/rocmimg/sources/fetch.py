@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from rocmimg.errors import InputError, RefusedError
 from rocmimg.progress import Progress
 from rocmimg.recipe.model import Component, Source
-from rocmimg.secrets import without_credentials
+from rocmimg.secrets import hide_credentials_in, without_credentials
 from rocmimg.sources import archives, git
 from rocmimg.sources.tree import Tree
 from rocmimg.system import storage
@@ -78,6 +78,11 @@ class Fetcher:
             self.pins[key] = self.locked.get(key) or git.Remote(url, self.progress).resolve(rev)
         return self.pins[key]
 
+    def prefer(self, url: str, rev: str, commit: str) -> None:
+        """Take this commit for a branch or tag, unless a lock has already fixed one."""
+        key = f"{without_credentials(url)}@{rev}"
+        self.pins.setdefault(key, self.locked.get(key, commit))
+
     def _pinned_file(
         self, key: str, declared: str | None, find: Callable[[str | None], Download]
     ) -> Path:
@@ -98,6 +103,7 @@ class Fetcher:
         return _cached_download(wanted) or self._download(found.url, wanted)
 
     def _download(self, url: str, wanted: str | None) -> Path:
+        hide_credentials_in(url)
         name = Path(unquote(urlsplit(url).path)).name or "download"
         self.progress.step(f"Downloading {name}")
         with storage.scratch() as folder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import os
 import re
 import shlex
@@ -126,6 +127,29 @@ def head(folder: Path) -> str | None:
     if not shutil.which("git"):
         return None
     return _git(folder, "rev-parse", "--verify", "--quiet", "HEAD").stdout.strip() or None
+
+
+def commit_date(folder: Path) -> datetime.date | None:
+    """Return the day (UTC) of a working folder's commit, if it has one."""
+    if not head(folder):
+        return None
+    seconds = int(_git(folder, "log", "-1", "--no-show-signature", "--format=%ct").stdout)
+    return datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc).date()
+
+
+def tracked_files(folder: Path) -> list[str]:
+    """Return the paths in a folder that git tracks. If it cannot tell, there are none."""
+    listed = _git(folder, "ls-files", "-z", "--cached", "--recurse-submodules").stdout
+    return list(filter(None, listed.split("\0")))
+
+
+def changed_files(folder: Path) -> list[str]:
+    """Return the tracked paths in a folder that differ from its commit."""
+    prefix = _git(folder, "rev-parse", "--show-prefix").stdout.rstrip("\n")
+    options = ["--porcelain", "-z", "--no-renames", "--untracked-files=no"]
+    # Without the first option, git would write its index.
+    listed = _git(folder, "--no-optional-locks", "status", *options, ".").stdout
+    return [entry[3:].removeprefix(prefix) for entry in listed.split("\0") if entry]
 
 
 def described_version(folder: Path, rev: str = "HEAD") -> str | None:

@@ -99,6 +99,11 @@ def working_files(root: Path, progress: Progress) -> Iterator[str]:
                 yield f"{name.rstrip('/')}/{inner}"
 
 
+def tracked_files(root: Path) -> list[str]:
+    """Return the files of a user's folder that git tracks, those of its submodules included."""
+    return git.tracked_files(root) if _enclosing_repository(root) else []
+
+
 def _folders_to_leave_out(root: Path, names: list[str], progress: Progress) -> Iterator[str]:
     """Yield virtual environments, and links under which git still lists what it once tracked."""
     for folder in sorted(folders_of(names)):

@@ -14,6 +14,7 @@ from pathlib import Path
 from rocmimg.errors import InputError
 from rocmimg.progress import Progress
 from rocmimg.sources import git, listing
+from rocmimg.sources.screening import Notice, files_to_withhold
 from rocmimg.system import storage
 from rocmimg.system.textfiles import read_text
 
@@ -33,14 +34,17 @@ class Tree:
     live: bool = False
     #: More files to leave out, as .gitignore patterns.
     exclude: Sequence[str] = ()
+    #: Files to take although they look like secrets or recipes, likewise.
+    include: Sequence[str] = ()
     #: Gives a version for build systems that would ask git, which is not in the image.
     version_from_tags: Callable[[], str | None] = lambda: None
     #: Hears of what is left out unasked.
     progress: Progress = field(default_factory=Progress, compare=False)
+    #: For a patched copy, what was withheld from the original.
+    withheld_earlier: Sequence[Notice] = ()
 
     @cached_property
-    def files(self) -> list[str]:
-        """The relative paths of the files and links that go into an image, sorted."""
+    def _unignored(self) -> list[str]:
         if self.live:
             listed = listing.working_files(self.root, self.progress)
             patterns = [*_docker_ignores(self.root), *self.exclude]
@@ -51,6 +55,25 @@ class Tree:
         if patterns:
             return sorted(listing.ignore_spec(patterns).match_files(names, negate=True))
         return sorted(names)
+
+    @cached_property
+    def withheld(self) -> list[Notice]:
+        """What is kept out of the image although nothing ignores it, such as an untracked .env."""
+        if not self.live:
+            return list(self.withheld_earlier)
+        untracked = set(self._unignored).difference(listing.tracked_files(self.root))
+        return files_to_withhold(self.root, self._unignored, untracked, self.include)
+
+    @cached_property
+    def files(self) -> list[str]:
+        """The relative paths of the files and links that go into an image, sorted."""
+        left_out = {path for notice in self.withheld for path in notice.paths}
+        folders = tuple(path for path in left_out if path.endswith("/"))
+        return [
+            name
+            for name in self._unignored
+            if name not in left_out and not name.startswith(folders)
+        ]
 
     @cached_property
     def digest(self) -> str:
@@ -77,7 +100,8 @@ class Tree:
                     )
 
         key = storage.digest(self.digest, [storage.file_digest(patch) for patch in patches])
-        return replace(self, root=storage.cached_folder("patched", key, fill), live=False)
+        root = storage.cached_folder("patched", key, fill)
+        return replace(self, root=root, live=False, withheld_earlier=self.withheld)
 
     def _copy_to(self, folder: Path) -> None:
         # All folders come first, before any link is there to be taken for one.

@@ -3,120 +3,176 @@
 from __future__ import annotations
 
 import configparser
-import json
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from rocmimg import secrets
 from rocmimg.errors import InputError
-from rocmimg.system import storage
+from rocmimg.system.indexes import (
+    Index,
+    Login,
+    Role,
+    indexes_in_uv_settings,
+    same_server,
+    with_login,
+)
+from rocmimg.system.logins import find_login
 from rocmimg.system.settings import config_home
 from rocmimg.system.textfiles import read_text, read_toml
 
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 _PASSED_ON = (
-    "HTTP_PROXY",
-    "HTTPS_PROXY",
-    "ALL_PROXY",
-    "NO_PROXY",
-    "http_proxy",
-    "https_proxy",
-    "all_proxy",
-    "no_proxy",
+    *_PROXIES,
+    *(name.lower() for name in _PROXIES),
+    "UV_INSECURE_HOST",
+    "UV_HTTP_TIMEOUT",
+    "UV_HTTP_RETRIES",
 )
-_UV_PASSED_ON = ("UV_INDEX_STRATEGY", "UV_INSECURE_HOST", "UV_HTTP_TIMEOUT", "UV_HTTP_RETRIES")
+# uv's names for its ways of searching several indexes.
+FIRST_INDEX = "first-index"
+BEST_MATCH = "unsafe-best-match"
+FIRST_MATCH = "unsafe-first-match"
 
 
 @dataclass(frozen=True)
-class _Indexes:
-    """What one source of settings says. An entry is an address, or `name=address`."""
+class _Layer:
+    """What one source of settings says."""
 
-    default: str | None = None
-    extra: Sequence[str] = ()
+    indexes: Sequence[Index] = ()
+    strategy: str | None = None
+    keyring: str | None = None
 
 
 @dataclass(frozen=True)
 class HostSettings:
     """How this machine reaches package indexes. Planning and the build both use it."""
 
-    #: None leaves the choice to uv.
-    default_index: str | None = None
-    extra_indexes: tuple[str, ...] = ()
+    #: In the order in which they are asked. Without a default one, that is left to uv.
+    indexes: tuple[Index, ...] = ()
+    #: The user's own choice of uv's `index-strategy`.
+    strategy: str | None = None
+    use_keyring: bool = False
     ca_bundle: str | None = None
-    #: Proxies, uv's network settings, and the logins for named indexes.
+    #: Proxies, and uv's network settings.
     variables: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def discover(cls) -> HostSettings:
         """Read the settings. Variables go before uv's files, and those before pip's."""
-        default = None
-        extra: Sequence[str] = ()
-        for source in (_indexes_in_variables(), *_indexes_in_uv_files(), _indexes_in_pip_files()):
-            default = default or source.default
-            extra = extra or source.extra
-        # A folder on this machine cannot be reached from inside a build.
-        remote = tuple(url for url in extra if "http://" in url or "https://" in url)
-        variables = _variables_to_pass_on()
-        for url in (default or "", *remote, *variables.values()):
-            if "://" in url:
-                secrets.hide(urlsplit(url).password)
-        return cls(default, remote, _ca_bundle(), variables)
+        layers = [*_in_variables(), *_in_uv_files(), _in_pip_files()]
+        extra: list[Index] = []
+        default: list[Index] = []
+        explicit: list[Index] = []
+        for layer in layers:
+            extra = extra or _with_role(layer.indexes, Role.FIRST, Role.MERGED)
+            default = default or _with_role(layer.indexes, Role.DEFAULT)
+            explicit += _with_role(layer.indexes, Role.EXPLICIT)
+        strategies = [layer.strategy for layer in layers if layer.strategy]
+        keyrings = [layer.keyring for layer in layers if layer.keyring]
+        variables = {name: os.environ[name] for name in _PASSED_ON if os.environ.get(name)}
+        indexes = (*extra, *default[:1], *explicit)
+        for text in (*variables.values(), *(index.url for index in indexes)):
+            secrets.hide_credentials_in(text)
+        for name, value in os.environ.items():
+            if name.startswith("UV_INDEX_") and name.endswith("_PASSWORD"):
+                secrets.hide(value)
+        return cls(
+            indexes=indexes,
+            strategy=next(iter(strategies), None),
+            use_keyring=keyrings[:1] == ["subprocess"],
+            ca_bundle=_ca_bundle(),
+            variables=variables,
+        )
 
     @property
-    def _entries(self) -> list[str]:
-        return list(filter(None, (self.default_index, *self.extra_indexes)))
+    def searched(self) -> list[Index]:
+        """The indexes that are asked for any package."""
+        return [index for index in self.indexes if index.role is not Role.EXPLICIT]
 
     @property
-    def indexes(self) -> list[str]:
-        """The indexes without their credentials, fit for cache keys."""
-        return [secrets.without_credentials(entry) for entry in self._entries]
+    def default_index(self) -> str | None:
+        """The URL of the default index, unless that is left to uv."""
+        return next((index.url for index in self.indexes if index.role is Role.DEFAULT), None)
 
-    def installer_env(self) -> dict[str, str]:
-        """Return the variables for uv. They may hold credentials, so they travel as a secret."""
-        variables = dict(self.variables)
-        if self.default_index:
-            variables["UV_DEFAULT_INDEX"] = self.default_index
-        if self.extra_indexes:
-            variables["UV_INDEX"] = " ".join(self.extra_indexes)
-        return variables
+    @property
+    def addresses(self) -> list[str]:
+        """The searched indexes without their credentials, fit for cache keys."""
+        return [index.address for index in self.searched]
 
-    def build_secrets(self, folder: Path, jobs: int | None = None) -> dict[str, Path]:
-        """Return the files that a build mounts, by id. They are in no layer and no cache key."""
-        files = {}
-        if self.ca_bundle:
-            files["ca"] = Path(self.ca_bundle)
-        settings = {"env": self.installer_env(), "jobs": jobs}
-        if given := {key: value for key, value in settings.items() if value}:
-            folder.chmod(0o700)
-            files["rocmimg"] = folder / f"{storage.digest(self.indexes)[:16]}.json"
-            storage.write_text(files["rocmimg"], json.dumps(given))
-        return files
+    def with_undated(self, addresses: Sequence[str]) -> HostSettings:
+        """Return the settings with these indexes exempt from `exclude-newer`."""
+        indexes = tuple(index.undated_if_among(addresses) for index in self.indexes)
+        return replace(self, indexes=indexes)
 
-    def credentials_for(self, url: str) -> tuple[str, str] | None:
-        """Return the user and password of the index that is on the same server as `url`."""
-        for entry in self._entries:
-            name = ""
-            address = entry
-            if not entry.startswith("http"):
-                name, _, address = entry.partition("=")
-            index = urlsplit(address)
-            prefix = f"UV_INDEX_{name.upper().replace('-', '_')}"
-            user = self.variables.get(f"{prefix}_USERNAME") or unquote(index.username or "")
-            password = self.variables.get(f"{prefix}_PASSWORD") or unquote(index.password or "")
-            if user and _server(address) == _server(url):
-                return user, password
+    def with_explicit(self, indexes: Iterable[Index]) -> HostSettings:
+        """Return settings that also know these indexes and their logins, but do not search them."""
+        added = [replace(index, role=Role.EXPLICIT) for index in indexes]
+        return replace(self, indexes=(*self.indexes, *added))
+
+    def strategy_for(self, searched: Sequence[Index]) -> str:
+        """Return how uv is to search these indexes, so that each keeps its own meaning.
+
+        uv has one strategy for all. With both kinds of extra index, it is the safer one of uv.
+        """
+        if self.strategy:
+            return self.strategy
+        roles = {index.role for index in searched}
+        if Role.MERGED in roles and Role.FIRST not in roles:
+            return BEST_MATCH
+        return FIRST_INDEX
+
+    def login_for(self, index: Index) -> Login | None:
+        """Return an index's own login, or else that of a known index on the same server."""
+        for candidate in (index, *self.indexes):
+            if candidate.is_remote and same_server(candidate.url, index.url):
+                login = find_login(candidate, use_keyring=self.use_keyring)
+                if login:
+                    return login
         return None
 
+    def credentials_for(self, url: str) -> tuple[str, str] | None:
+        """Return the user and the password for a download, as `requests` takes them."""
+        login = self.login_for(Index(url))
+        return (login.user, login.password) if login else None
 
-def _server(url: str) -> tuple[str, str | None, int | None]:
-    parts = urlsplit(url)
-    return parts.scheme, parts.hostname, parts.port
+    def authenticated_url(self, index: Index) -> str:
+        """Return an index's URL with its login in it."""
+        if not index.is_remote:
+            return index.url
+        return with_login(index.url, self.login_for(index))
+
+    def installer_env(self) -> dict[str, str]:
+        """Return the variables for uv in a build. They hold logins, so they travel as a secret."""
+        variables = dict(self.variables)
+        extras = []
+        for index in self.searched:
+            if index.role is Role.DEFAULT:
+                variables["UV_DEFAULT_INDEX"] = self.authenticated_url(index)
+            else:
+                extras.append(self.authenticated_url(index))
+        if extras:
+            variables["UV_INDEX"] = " ".join(extras)
+            strategy = self.strategy_for(self.searched)
+            # No variable sets `ignore-error-codes`. This strategy passes over a refusal too, and
+            # the lock's hashes keep it from taking another file.
+            if strategy == FIRST_INDEX and any(index.ignored_errors for index in self.searched):
+                strategy = FIRST_MATCH
+            variables["UV_INDEX_STRATEGY"] = strategy
+        return variables
 
 
-def _first_set(*names: str) -> str | None:
-    return next(filter(None, map(os.environ.get, names)), None)
+def _with_role(indexes: Sequence[Index], *roles: Role) -> list[Index]:
+    # A folder on this machine cannot be reached from inside a build. As the default index it is
+    # kept, so that the plan is refused rather than made from another index.
+    usable = [index for index in indexes if index.is_remote or index.role is Role.DEFAULT]
+    return [index for index in usable if index.role in roles and not index.flat]
+
+
+def _first_set(*names: str) -> str:
+    return next(filter(None, map(os.environ.get, names)), "")
 
 
 def _ca_bundle() -> str | None:
@@ -124,27 +180,30 @@ def _ca_bundle() -> str | None:
     if bundle and not os.path.isfile(bundle):
         hint = "Correct or unset SSL_CERT_FILE."
         raise InputError(f"the CA bundle {bundle} does not exist", hint)
-    return bundle
+    return bundle or None
 
 
-def _variables_to_pass_on() -> dict[str, str]:
-    variables = {}
-    for name, value in sorted(os.environ.items()):
-        is_login = name.startswith("UV_INDEX_") and name.endswith(("_USERNAME", "_PASSWORD"))
-        if is_login or (value and name in (*_PASSED_ON, *_UV_PASSED_ON)):
-            variables[name] = value
-        if is_login and name.endswith("_PASSWORD"):
-            secrets.hide(value)
-    return variables
+def _listed(text: str, role: Role) -> list[Index]:
+    """Read entries that are separated by spaces. Each is an address, or `name=address`."""
+    indexes = []
+    for entry in text.split():
+        if named := re.fullmatch(r"([\w.-]+)=(.+)", entry):
+            indexes.append(Index(named[2], role, name=named[1]))
+        else:
+            indexes.append(Index(entry, role))
+    return indexes
 
 
-def _indexes_in_variables() -> _Indexes:
-    default = _first_set("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
-    extra = _first_set("UV_INDEX", "UV_EXTRA_INDEX_URL", "PIP_EXTRA_INDEX_URL") or ""
-    return _Indexes(default, extra.split())
+def _in_variables() -> Iterator[_Layer]:
+    indexes = _listed(_first_set("UV_INDEX", "UV_EXTRA_INDEX_URL"), Role.FIRST)
+    indexes += _listed(_first_set("UV_DEFAULT_INDEX", "UV_INDEX_URL"), Role.DEFAULT)
+    yield _Layer(indexes, _first_set("UV_INDEX_STRATEGY"), _first_set("UV_KEYRING_PROVIDER"))
+    indexes = _listed(_first_set("PIP_EXTRA_INDEX_URL"), Role.MERGED)
+    indexes += _listed(_first_set("PIP_INDEX_URL"), Role.DEFAULT)
+    yield _Layer(indexes, keyring=_first_set("PIP_KEYRING_PROVIDER"))
 
 
-def _indexes_in_uv_files() -> Iterator[_Indexes]:
+def _in_uv_files() -> Iterator[_Layer]:
     """Yield the user's settings, and then the machine's."""
     paths = [config_home() / "uv/uv.toml", Path("/etc/uv/uv.toml")]
     if chosen := os.environ.get("UV_CONFIG_FILE"):
@@ -152,21 +211,14 @@ def _indexes_in_uv_files() -> Iterator[_Indexes]:
     for path in filter(Path.is_file, paths):
         table = read_toml(path)
         table |= table.get("pip", {})
-        default = table.get("index-url")
-        extra = list(table.get("extra-index-url", []))
-        for index in table.get("index", []):
-            entry = f"{index['name']}={index['url']}" if "name" in index else index["url"]
-            if index.get("default"):
-                default = entry
-            elif not index.get("explicit"):
-                extra.append(entry)
-        yield _Indexes(default, extra)
+        indexes = indexes_in_uv_settings(table, str(path))
+        yield _Layer(indexes, table.get("index-strategy"), table.get("keyring-provider"))
 
 
-def _indexes_in_pip_files() -> _Indexes:
+def _in_pip_files() -> _Layer:
     chosen = os.environ.get("PIP_CONFIG_FILE")
     if chosen == os.devnull:
-        return _Indexes()
+        return _Layer()
     paths = [Path("/etc/xdg/pip/pip.conf"), Path("/etc/pip.conf")]
     if chosen:
         paths.append(Path(chosen))
@@ -183,4 +235,6 @@ def _indexes_in_pip_files() -> _Indexes:
     def setting(option: str) -> str:
         return parser.get("install", option, fallback=parser.get("global", option, fallback=""))
 
-    return _Indexes(setting("index-url") or None, setting("extra-index-url").split())
+    indexes = _listed(setting("extra-index-url"), Role.MERGED)
+    indexes += _listed(setting("index-url"), Role.DEFAULT)
+    return _Layer(indexes, keyring=setting("keyring-provider"))

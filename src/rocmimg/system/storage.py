@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
+import functools
 import hashlib
 import json
 import os
 import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +22,7 @@ from rocmimg.probe.fingerprints import sha256
 
 #: Everything is under this folder, so clearing the cache spares whatever else shares its root.
 LAYOUT = "rocmimg-v1"
+_YOUNGEST_SWEPT_SECONDS = 60
 _READABLE_BY_ALL = 0o755
 #: The folders whose entries may stand for an open descriptor, as /dev/stdout does.
 _DESCRIPTOR_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
@@ -35,7 +39,15 @@ def cache_root() -> Path:
 def cache_dir(name: str) -> Path:
     """Return the cache's folder for one kind of entry, making it if it is missing."""
     folder = cache_root() / LAYOUT / name
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        message = f"cannot write the cache in {cache_root()}: {error.strerror}"
+        raise InputError(
+            message, "Point ROCMIMG_CACHE_DIR at a folder that you may write."
+        ) from error
     return folder
 
 
@@ -190,8 +202,39 @@ def _folder_checksum(folder: Path) -> bytes:
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
     """Make a temporary folder. It is on the cache's disk, since /tmp is often small."""
-    with tempfile.TemporaryDirectory(dir=cache_dir("scratch")) as folder:
+    parent = cache_dir("scratch")
+    _sweep(parent)
+    with tempfile.TemporaryDirectory(dir=parent) as folder, _held(Path(folder)):
         yield Path(folder)
+
+
+@contextlib.contextmanager
+def _held(folder: Path) -> Iterator[None]:
+    """Hold a folder until the block or the process ends."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        # Some network file systems cannot lock a folder. There, nothing is ever swept.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@functools.cache
+def _sweep(parent: Path) -> None:
+    """Delete what killed runs left behind, which may hold a build's secrets."""
+    for folder in parent.iterdir():
+        # An error means that it is in use, has just gone, or is another user's.
+        with contextlib.suppress(OSError):
+            if time.time() - folder.lstat().st_mtime < _YOUNGEST_SWEPT_SECONDS:
+                continue  # its owner may not hold it yet
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
+            finally:
+                os.close(descriptor)
 
 
 @contextlib.contextmanager

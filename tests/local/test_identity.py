@@ -1,0 +1,135 @@
+"""An immutable tag names one content, and a changed image is never taken for a published one."""
+
+import datetime
+
+import pytest
+
+from rocmimg.build import identity
+from rocmimg.build.options import Options
+from rocmimg.progress import Progress
+from rocmimg.publish import matrix
+from rocmimg.publish.batch import expand
+from tests.support.fake_engine import BASE
+from tests.support.packages import project_files, wheel, write_files
+from tests.support.repositories import commit, git
+
+DATED = {"exclude-newer": datetime.date(2026, 7, 1)}
+
+
+def hash_for_skipping(project):
+    """The hash by which a published image is looked for before anything is planned."""
+    return identity.inputs_before_planning(project.job().locks, f"sha256:{'a' * 64}", Progress())
+
+
+def assert_change_is_seen(project, change):
+    before = project.immutable_tag()
+    change()
+    assert project.immutable_tag() != before
+    assert not hash_for_skipping(project).startswith(before.rpartition("-")[2])
+
+
+def test_unchanged_project_is_found_before_planning(project):
+    project.write(**DATED)
+    assert hash_for_skipping(project).startswith(project.immutable_tag().rpartition("-")[2])
+
+
+def test_component_from_a_named_index(project, team):
+    team.wheel("part", "1.0")
+    project.write(components=[{"name": "part", "pypi": "part>=1", "index": team.url}], **DATED)
+    assert_change_is_seen(project, lambda: team.wheel("part", "2.0", date="2026-09-01"))
+
+
+def test_dependency_from_an_address(project, index):
+    project.write([f"dep @ {index.add('files', *wheel('dep', '1.0'))}"], **DATED)
+    changed = wheel("dep", "1.0", files={"dep.py": "changed = 1"})
+    assert_change_is_seen(project, lambda: index.add("files", *changed))
+
+
+def test_another_index(project, team, monkeypatch):
+    team.wheel("small", "0.1")
+    project.write(**DATED)
+    assert_change_is_seen(project, lambda: monkeypatch.setenv("UV_INDEX", team.url))
+
+
+@pytest.mark.parametrize("locked", [False, True])
+def test_wheel_in_an_ignored_folder(project, locked):
+    def put(text):
+        name, data = wheel("dep", "1.0", files={"dep.py": text})
+        write_files(project.folder, {f"dist/{name}": data})
+        return name
+
+    files = {".gitignore": "dist/\n", "needs.txt": f"dist/{put('old')}\n"}
+    project.write(files=files, requirements=["needs.txt"], **DATED)
+    if locked:
+        project.run("lock")
+    assert_change_is_seen(project, lambda: put("new"))
+    if locked:
+        assert "any.whl has changed" in project.run("plan", "--locked", status=3).err
+
+
+def test_requirements_file_that_docker_ignores(project, index):
+    index.wheel("other", "1.0")
+    files = {".dockerignore": "needs.txt\n", "needs.txt": "small\n"}
+    project.write(files=files, requirements=["needs.txt"], **DATED)
+    assert_change_is_seen(project, lambda: write_files(project.folder, {"needs.txt": "other\n"}))
+
+
+def test_version_from_a_git_tag(project, index):
+    index.wheel("setuptools-scm", "1.0")
+    files = project_files(
+        "app", build_requires=["setuptools-scm"], project={"dynamic": ["version"]}
+    )
+    files["pyproject.toml"] = files["pyproject.toml"].replace('version = "1.0"\n', "")
+    project.write(files=files, **DATED)
+    commit(project.folder, {})
+    git(project.folder, "tag", "v1.0rc1")
+    commit(project.folder, {"more": ""})
+    assert_change_is_seen(project, lambda: git(project.folder, "tag", "v1.0"))
+
+
+def test_new_login_for_the_same_address_keeps_the_tag(project, index):
+    url = index.add("files", *wheel("dep", "1.0"))
+    tags = set()
+    for token in ("first-token", "second-token"):
+        project.write(add=[f"dep @ {url}?token={token}"], **DATED)
+        tags.add(project.immutable_tag())
+    assert len(tags) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "dirty"),
+    [({"app/__init__.py": "edited"}, True), ({"new.py": ""}, True), ({".env": "left out"}, False)],
+)
+def test_tree_that_differs_from_its_commit_is_labelled_dirty(project, change, dirty):
+    revision = commit(project.folder, {})
+    write_files(project.folder, change)
+    project.recipe.write_text(f"# edited\n{project.recipe.read_text()}")
+    labels = identity.image_labels(project.job().resolve(), "")
+    assert labels["io.rocmimg.dirty"] == ("true" if dirty else "false")
+    assert labels["org.opencontainers.image.revision"] == revision + ("-dirty" if dirty else "")
+
+
+def test_contexts_inside_the_project_hold_neither_themselves_nor_each_other(project):
+    plain = project.immutable_tag()
+    entries = expand([str(project.folder)], ["gfx942", "gfx950"])
+    for _ in range(2):
+        options = Options(registry="registry.invalid")
+        baked = matrix.bake(entries, options, project.folder / "contexts", Progress())
+    assert not list(project.folder.glob("contexts/*/project/contexts"))
+    assert plain in baked["target"]["app-gfx942"]["tags"]
+
+
+def test_rendering_after_the_plan_leaves_itself_out(project):
+    for _ in range(2):
+        job = project.job()
+        assert job.plan.recipe.name == "app"
+        job.render_to(project.folder / "ctx")
+    assert not (project.folder / "ctx/project/ctx").exists()
+
+
+def test_upgrade_looks_the_bases_tag_up_again(project, engine):
+    project.run("lock")
+    old = engine.images[BASE]
+    engine.in_registry[BASE] = engine.pull(BASE, "b")
+    engine.images[BASE] = old
+    assert project.planned("--upgrade")["base"]["digest"] == engine.in_registry[BASE]

@@ -1,0 +1,185 @@
+"""No secret reaches a context, a label, a lock or JSON, and the plan says what it left out."""
+
+import json
+import os
+from dataclasses import replace
+
+import pytest
+
+from rocmimg.plan.lock import read_lock
+from rocmimg.secrets import is_secret, without_credentials
+from rocmimg.system import storage
+from tests.support.packages import project_files, wheel, write_files
+from tests.support.repositories import commit
+
+SECRET = "made-up-word"
+PRIVATE_KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\nbm90IGEga2V5\n"
+
+
+def everything_written(project):
+    """All that the commands print or write for others to read."""
+    texts = [project.rendered_text()]
+    for command in (["plan"], ["plan", "--json"], ["lock"]):
+        ran = project.run(*command)
+        texts += [ran.out, ran.err]
+    return "\n".join([*texts, project.lock.read_text()])
+
+
+def rows(project, action):
+    return {row["subject"]: row for row in project.planned()[action]}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("WANDB_API_KEY", SECRET, True),
+        ("PGPASSWORD", SECRET, True),
+        ("MIRROR", f"https://me:{SECRET}@example.invalid", True),
+        ("TOKENIZERS_PARALLELISM", "maybe", False),
+        ("MAX_NUM_TOKENS", "many", False),
+        ("USE_AUTH_TOKEN", "1", False),
+        ("HF_TOKEN_PATH", "/run/token", False),
+    ],
+)
+def test_which_variables_are_secrets(name, value, expected):
+    assert is_secret(name, value) is expected
+
+
+@pytest.mark.parametrize(
+    ("address", "plain"),
+    [
+        ("https://h/a?private_token=x&ref=main", "https://h/a?ref=main"),
+        ("https://h/a?ref=main&X-Amz-Signature=x#sha256=1", "https://h/a?ref=main#sha256=1"),
+        ("https://h/a?token=x&sig=y", "https://h/a"),
+        ("git+https://token@h/a@main", "git+https://h/a@main"),
+        ("git+ssh://git@h/a@main", "git+ssh://git@h/a@main"),
+        ("https://me:${TOKEN}@h/a", "https://me:${TOKEN}@h/a"),
+    ],
+)
+def test_address_without_its_credentials(address, plain):
+    assert without_credentials(address) == plain
+
+
+def test_variables_with_secret_names(project, tmp_path):
+    write_files(tmp_path / "part", project_files("part"))
+    project.write(
+        env={"HF_TOKEN": f"{SECRET}-1", "PLAIN": "visible"},
+        run={"env": {"WANDB_API_KEY": f"{SECRET}-2"}},
+        components=[{"name": "part", "path": "../part", "env": {"PART_SECRET": f"{SECRET}-3"}}],
+        shell=[{"run": f"curl https://me:{SECRET}-4@example.invalid"}],
+        smoke={"command": f"curl https://example.invalid/?token={SECRET}-5"},
+        **{"build-env": {"LICENCE_KEY": f"{SECRET}-6"}},
+    )
+    text = everything_written(project)
+    assert SECRET not in text
+    assert 'PLAIN="visible"' in text
+    assert r"\"forward\": [\"HF_TOKEN\", \"WANDB_API_KEY\"]" in text
+    assert rows(project, "dropped")["the value of HF_TOKEN"]["warning"]
+
+
+def test_tokens_in_addresses(project, index, team):
+    team.login = f"me:{SECRET}"
+    with_login = team.wheel("first", "1.0").replace("//", f"//me:{SECRET}@")
+    with_token = index.add("files", *wheel("second", "1.0")) + f"?private_token={SECRET}"
+    component = index.add("files", *wheel("third", "1.0")) + f"?access_token={SECRET}"
+    project.write(
+        [f"first @ {with_login}", "second"],
+        tool={"uv": {"sources": {"second": {"url": with_token}}}},
+        components=[{"name": "third", "url": component}],
+    )
+    (project.folder / "METADATA.in").unlink()  # the test's backend repeats the requirements there
+    assert SECRET not in everything_written(project)
+    project.run("plan", "--locked")
+
+
+def test_token_in_the_sources_address(project, index):
+    url = index.sdist("app") + f"?private_token={SECRET}"
+    project.write(name="app", source={"url": url})
+    assert SECRET not in everything_written(project)
+
+
+def test_lock_of_release_0_1_0_with_a_token_still_holds(project, index):
+    url = index.add("files", *wheel("dep", "1.0"))
+    project.write([f"dep @ {url}?token={SECRET}"])
+    project.run("lock")
+    project.lock.write_text(project.lock.read_text().replace(url, f"{url}?token={SECRET}"))
+    assert list(read_lock(project.lock).sources) == [url]
+    assert "out of date" not in project.run("plan", "--locked").err
+
+
+def test_password_in_the_bases_own_settings(project, engine):
+    contents = {
+        "/opt/venv/pip.conf": f"[global]\nindex-url = https://me:{SECRET}@example.invalid\n"
+    }
+    settings = replace(engine.inventory.installer_settings, contents=contents)
+    engine.inventory = replace(engine.inventory, installer_settings=settings)
+    assert SECRET not in everything_written(project)
+
+
+def test_recipes_stay_out_whatever_their_names(project, cli):
+    recipes = {
+        "mi300.toml": f'extends = "docker/rocmimg.toml"\nname = "app"\n# {SECRET}\n',
+        "docker/rocmimg.toml": f'extends = "../[shared].toml"\n# {SECRET}\n',
+        "[shared].toml": f'extends = "rocmimg.toml"\n# {SECRET}\n',
+        "mi250.toml": f'base = "b"\n# {SECRET}\n',
+        "configs/job.toml": '[env]\nNAME = "not a recipe"\n',
+    }
+    write_files(project.folder, recipes)
+    project.folder /= "mi300.toml"
+    text = project.rendered_text()
+    assert SECRET not in text
+    assert "not a recipe" in text
+
+
+@pytest.mark.parametrize("in_git", [True, False])
+def test_untracked_secret_files_stay_out_until_the_recipe_asks(project, in_git):
+    if in_git:
+        commit(project.folder, {})
+    files = {
+        ".env": SECRET,
+        "deploy/.netrc": SECRET,
+        "key": PRIVATE_KEY,
+        ".env.example": "harmless",
+    }
+    write_files(project.folder, files)
+    text = project.rendered_text()
+    assert SECRET not in text
+    assert "bm90IGEga2V5" not in text
+    assert "harmless" in text
+    assert rows(project, "dropped")[".env, deploy/.netrc, key"]["warning"]
+    project.write(include=["/.env"])
+    assert SECRET in project.rendered_text()
+
+
+def test_tracked_secret_file_gets_a_warning(project):
+    commit(project.folder, {".env": SECRET, "old/requirements.txt": f"-i https://me:{SECRET}@h/\n"})
+    kept = rows(project, "kept")
+    assert "may hold secrets" in kept[".env"]["reason"]
+    assert "address with a login" in kept["old/requirements.txt"]["reason"]
+
+
+def test_large_files_pointers_and_dangling_links_get_a_warning(project):
+    write_files(project.folder, {"model.bin": "version https://git-lfs.example.invalid/spec/v1\n"})
+    with (project.folder / "checkpoint.pt").open("wb") as file:
+        file.truncate(150_000_000)
+    (project.folder / "data").symlink_to("/mnt/data")
+    (project.folder / "fine").symlink_to("app")
+    warned = [subject for subject, row in rows(project, "kept").items() if row["warning"]]
+    assert warned == ["checkpoint.pt (150 MB)", "model.bin", "data -> /mnt/data"]
+
+
+def test_variable_that_expects_to_be_expanded_gets_a_warning(project):
+    project.write(env={"LD_LIBRARY_PATH": "/opt/x:$LD_LIBRARY_PATH"})
+    assert "values are literal" in project.run("plan").out
+
+
+def test_what_a_killed_run_left_is_swept_by_the_next(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCMIMG_CACHE_DIR", str(tmp_path))
+    with storage.scratch() as in_use:
+        left = write_files(in_use.with_name("left"), {"secret.json": json.dumps(SECRET)})
+        for folder in (in_use, left):
+            os.utime(folder, (0, 0))
+        storage._sweep.cache_clear()
+        with storage.scratch():
+            assert in_use.exists()
+            assert not left.exists()
