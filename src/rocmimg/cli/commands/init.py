@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from rocmimg.cli import flags
-from rocmimg.cli.terminal import say, show_json
+from rocmimg.cli.terminal import say, show_json, wrapped
 
 
 @click.command()
@@ -28,8 +28,10 @@ def init(
     """Write a first rocmimg.toml for a project."""
     from rocmimg.project.starter import write_recipe
 
-    file = write_recipe(path, extras, archs, base, overwrite=force)
+    file, undecided = write_recipe(path, extras, archs, base, overwrite=force)
     if as_json:
-        show_json({"recipe": str(file.absolute())})
+        show_json({"recipe": str(file.absolute()), "undecided": undecided})
     else:
         say(f"Wrote {file}. Read it, then see what it would do with `rocmimg plan`.")
+        for note in undecided:
+            say(wrapped(f"To decide: {note}"))

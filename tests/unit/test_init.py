@@ -1,0 +1,85 @@
+"""`init` looks at the source, and says what it could not decide."""
+
+import datetime
+
+import pytest
+
+from rocmimg.recipe.load import load_target
+from tests.support.packages import project_files, write_files
+from tests.support.repositories import commit
+
+
+@pytest.fixture
+def init(cli, tmp_path):
+    def run(files, *flags):
+        ran = cli("init", write_files(tmp_path, files), "--json", "--force", *flags)
+        assert ran.status == 0, ran.err
+        return load_target(str(tmp_path)).for_arch("gfx942"), " ".join(ran.json["undecided"])
+
+    return run
+
+
+def importing(module):
+    return {f"app/{module}_{number}.py": f"import {module}.core\n" for number in range(3)}
+
+
+def test_undeclared_engine_chooses_the_base_and_megatron_is_left_to_decide(init, tmp_path):
+    recipe, undecided = init(project_files("app") | importing("sglang") | importing("megatron"))
+    assert "sglang" in recipe.base
+    assert "3 files import megatron, and nothing installs it" in undecided
+    assert "# TO DECIDE: 3 files import megatron" in (tmp_path / "rocmimg.toml").read_text()
+
+
+def test_engine_of_an_extra_is_only_mentioned(init):
+    files = project_files("app", project={"optional-dependencies": {"serve": ["vllm"]}})
+    recipe, undecided = init(files | importing("vllm"))
+    assert recipe.base.startswith("rocm/pytorch")
+    assert "--extra NAME" in undecided
+
+
+def test_trainer_that_can_import_is_proposed(init):
+    modules = {
+        "app/grpo.py": "from .parts import engine\nclass GRPOTrainer: pass\n",
+        "app/parts/__init__.py": "",
+        "app/parts/engine.py": "import megatron\n",
+        "app/sft.py": "import torch\nif False:\n import vllm\nclass SFTTrainer: pass\n",
+    }
+    recipe, undecided = init(project_files("app") | modules)
+    assert recipe.imports == ["app.sft:SFTTrainer"]
+    assert undecided == ""
+
+
+def test_weak_imports_are_called_weak(init):
+    recipe, undecided = init(project_files("app"))
+    assert recipe.imports == ["app"]
+    assert "No trainer module was found" in undecided
+
+
+def test_requirements_file_for_amd_is_chosen(init):
+    files = {
+        "setup.py": "setup(name='app')",
+        "requirements_amd.txt": "vllm\n",
+        "requirements_cuda.txt": "a\n",
+    }
+    recipe, undecided = init(files)
+    assert recipe.requirements == ["requirements_amd.txt"]
+    assert "vllm" in recipe.base
+    assert "chosen by its name" in undecided
+
+
+def test_choice_among_requirements_files_is_left_to_a_person(init):
+    recipe, undecided = init({"requirements_a.txt": "a\n", "requirements_b.txt": "b\n"})
+    assert recipe.requirements is None
+    assert "requirements_a.txt, requirements_b.txt" in undecided
+
+
+def test_python_that_the_base_lacks_is_named(init):
+    _, undecided = init(project_files("app", project={"requires-python": ">=3.13"}))
+    assert "needs Python >=3.13, and this base has 3.12" in undecided
+
+
+def test_date_is_the_commits_unless_a_manifest_has_changed_since(init, tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_COMMITTER_DATE", "2025-06-14T23:30:00-02:00")
+    commit(tmp_path, project_files("app"))
+    assert init({"app/__init__.py": "edited"})[0].exclude_newer == datetime.date(2025, 6, 15)
+    assert init(project_files("app", ["new"]))[0].exclude_newer > datetime.date(2026, 1, 1)
