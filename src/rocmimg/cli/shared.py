@@ -15,14 +15,24 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def open_job(target: str, arch: str, options: dict[str, Any]) -> Iterator[Job]:
-    """Make the job that the flags describe, with its progress on the terminal."""
+def open_job(
+    target: str, arch: str, options: dict[str, Any], *, fix: bool = False
+) -> Iterator[Job]:
+    """Make the job that the flags describe, with its progress on the terminal.
+
+    With `fix`, its recipe is first mended as far as that is safe.
+    """
     from rocmimg.build.job import Job
     from rocmimg.build.options import Options
     from rocmimg.recipe.load import load_target
 
     with TerminalProgress() as progress:
-        yield Job(load_target(target), arch, Options(**options), progress)
+        if fix:
+            from rocmimg.build.fixing import fix_recipe
+
+            yield fix_recipe(target, arch, Options(**options), progress)
+        else:
+            yield Job(load_target(target), arch, Options(**options), progress)
 
 
 def deliver_report(
