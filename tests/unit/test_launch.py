@@ -315,3 +315,10 @@ def test_export_does_not_replace_a_pipe(tmp_path, monkeypatch):
             IdleEngine(), Image("id", [], [], {}, {}, ""), Launch.from_labels({}), pipe, []
         )
     assert pipe.is_fifo()
+
+
+def test_value_given_with_e_goes_before_the_hosts(tmp_path):
+    arguments = flags(
+        tmp_path, {"MODE": "host"}, {"forward": ["MODE"]}, env=["MODE=given"], gpus="none"
+    )
+    assert [flag for flag in arguments if "MODE" in flag] == ["--env=MODE=given"]

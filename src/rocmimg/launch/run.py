@@ -102,18 +102,22 @@ def _pass_variables(
     """Return the part of the command that sets variables: the --env flags, and the secrets."""
     values = defaults | run.env
     given_by_name = []
+    given_with_value = set()
     for entry in options.env:
         name, equals, value = entry.partition("=")
         if equals:
             values[name] = value
+            given_with_value.add(name)
         else:
             given_by_name.append(name)
+            values.pop(name, None)
     secrets = {
         name: value
         for name, value in values.items()
         if SECRET_NAME.search(name) or is_secret(name, value)
     }
-    set_on_host = [name for name in forwarded_names(run) if name in host.env]
+    forwarded = [name for name in forwarded_names(run) if name not in given_with_value]
+    set_on_host = [name for name in forwarded if name in host.env]
     by_name = dict.fromkeys([*secrets, *given_by_name, *set_on_host])
     flags = [f"--env={name}={value}" for name, value in values.items() if name not in by_name]
     flags += [f"--env={name}" for name in by_name]
