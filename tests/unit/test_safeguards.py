@@ -11,6 +11,7 @@ from rocmimg import secrets
 from rocmimg.build.publishing import MUST_PASS, require_publishable
 from rocmimg.errors import BuildError, RefusedError, ServiceError
 from rocmimg.image.inventory import Installed
+from rocmimg.image.reference import DOCKER_HUB, Reference
 from rocmimg.image.report import CheckResult, Report
 from rocmimg.registry.transport import Transport
 from rocmimg.system.index_settings import HostSettings
@@ -112,3 +113,8 @@ def test_index_comes_from_a_variable_then_uvs_file_then_pips(settings_files, mon
     assert HostSettings.discover().default_index == "https://uv.invalid/simple"
     monkeypatch.setenv("PIP_INDEX_URL", "https://variable.invalid/simple")
     assert HostSettings.discover().default_index == "https://variable.invalid/simple"
+
+
+def test_only_docker_hubs_own_alias_is_renamed():
+    assert Reference.parse(f"index.{DOCKER_HUB}/a/b").registry == DOCKER_HUB
+    assert Reference.parse(f"myindex.{DOCKER_HUB}/a/b").registry == f"myindex.{DOCKER_HUB}"

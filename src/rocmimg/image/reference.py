@@ -42,7 +42,8 @@ class Reference:
             hint = "Write [HOST/]NAME[:TAG], with NAME in lower case."
             raise InputError(f"{text!r} is not an image name", hint)
         registry = match["registry"] or DOCKER_HUB
-        registry = registry.replace(f"index.{DOCKER_HUB}", DOCKER_HUB)
+        if registry == f"index.{DOCKER_HUB}":
+            registry = DOCKER_HUB
         repository = match["repository"]
         if registry == DOCKER_HUB and "/" not in repository:
             repository = f"library/{repository}"
