@@ -81,7 +81,7 @@ def from_os_error(error: OSError) -> RocmimgError:
     return ours
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a "Did you mean" question to append to a message, or "" if no choice is close."""
     import difflib  # here, because every command imports this module at start-up
 

@@ -10,7 +10,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 from pydantic import BaseModel, ConfigDict
 
-from rocmimg.errors import InputError, nearest
+from rocmimg.errors import InputError, did_you_mean
 from rocmimg.probe.requirements import satisfies
 from rocmimg.system.resources import CONSTRAINTS
 from rocmimg.system.textfiles import read_toml
@@ -204,7 +204,7 @@ class Policy(_Table):
         if found := known.get(_plain_spelling(target)):
             return found
         hint = f"Use one of {', '.join(self.gfx.arch)}, or a product such as MI300X."
-        raise InputError(f"unknown arch {text!r}.{nearest(target, known)}", hint)
+        raise InputError(f"unknown arch {text!r}.{did_you_mean(target, known)}", hint)
 
     @functools.cached_property
     def probe_rules(self) -> dict[str, Any]:

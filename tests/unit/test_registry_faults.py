@@ -15,7 +15,7 @@ from rocmimg.errors import InputError, ServiceError
 from rocmimg.image.model import Image
 from rocmimg.image.reference import Reference
 from rocmimg.image.registry_config import find_registry
-from rocmimg.inspection.base import obtain
+from rocmimg.inspection.base import obtain_base
 from rocmimg.registry.client import INDEXES, MANIFESTS, Client, RemoteImage
 from rocmimg.registry.pulling import require_room
 from rocmimg.registry.transport import RateLimitError
@@ -342,5 +342,6 @@ def test_base_is_pinned_by_the_digest_that_its_registry_has(servers, letter):
     registry, digest = servers[0], f"sha256:{letter * 64}"
     registry.routes[f"/v2/app/manifests/{digest}"] = (200, {"Docker-Content-Digest": digest}, b"")
     assert (
-        obtain(PodmanWithTwoDigests(registry.app), str(registry.app), Listener()).digest == digest
+        obtain_base(PodmanWithTwoDigests(registry.app), str(registry.app), Listener()).digest
+        == digest
     )

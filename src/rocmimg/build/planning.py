@@ -9,7 +9,7 @@ from rocmimg.build.order import Order
 from rocmimg.build.runner import Runner
 from rocmimg.engine import Engine
 from rocmimg.image.base import Base
-from rocmimg.inspection.base import current_digest, obtain, pinned_for_build
+from rocmimg.inspection.base import current_digest, obtain_base, pinned_for_build
 from rocmimg.inspection.environments import ImageEnvironment
 from rocmimg.inspection.inventory import take_inventory
 from rocmimg.plan.inputs import BaseFacts, PlanInputs
@@ -39,7 +39,7 @@ def plan_order(order: Order, locks: Locks, engine: Engine, progress: Progress) -
     digest = order.options.base_digest or locks.base_digest
     if digest is None and order.options.upgrade:
         digest = current_digest(engine, order.base_name, progress)
-    base = obtain(engine, order.base_name, progress, digest)
+    base = obtain_base(engine, order.base_name, progress, digest)
     environment = ImageEnvironment(engine, base.image, order.base_name)
     locked_base = base.locked(locks.committed.base if locks.committed else None)
     facts = BaseFacts(locked_base, take_inventory(environment, progress))

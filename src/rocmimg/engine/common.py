@@ -105,7 +105,7 @@ class Engine(abc.ABC):
 
     def _failure(self, what: str, done: process.Completed) -> ServiceError:
         hint = f"Check that {self.name} is running and has disk space, then try again."
-        return ServiceError(f"{self.name} {what}:\n{done.last_words()}", hint)
+        return ServiceError(f"{self.name} {what}:\n{done.last_lines()}", hint)
 
     def inspect(self, name: str) -> Image | None:
         """Return the image of that name or id, or None if the engine says that it has none."""

@@ -69,7 +69,7 @@ class Docker(Engine):
         if "podman" in done.stderr.lower() or "podman" in os.path.realpath(program):
             raise ServiceError("docker: this is Podman under another name")
         if done.status:
-            raise ServiceError(f"docker: {done.last_words(1)}", "Start Docker, then try again.")
+            raise ServiceError(f"docker: {done.last_lines(1)}", "Start Docker, then try again.")
         return cls(program, done.stdout.strip())
 
     @functools.cached_property

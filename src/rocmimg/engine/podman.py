@@ -44,7 +44,7 @@ class Podman(Engine):
         done = process.run([program, "version", "--format", "{{.Client.Version}}"])
         if done.status:
             hint = "Repair Podman's set-up, then try again."
-            raise ServiceError(f"podman: {done.last_words(1)}", hint)
+            raise ServiceError(f"podman: {done.last_lines(1)}", hint)
         return cls(program, done.stdout.strip())
 
     def build_command(self, request: BuildRequest) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from rocmimg.errors import InputError, nearest
+from rocmimg.errors import InputError, did_you_mean
 from rocmimg.image.reference import Reference
 from rocmimg.system.settings import config_home
 from rocmimg.system.textfiles import read_toml
@@ -31,7 +31,7 @@ def _read_settings() -> dict[str, Any]:
     for key, value in table.items():
         message = f"{file}: cannot use `{key}`."
         if key not in _TYPE_OF_KEY:
-            raise InputError(message + nearest(key, _TYPE_OF_KEY), hint)
+            raise InputError(message + did_you_mean(key, _TYPE_OF_KEY), hint)
         if not isinstance(value, _TYPE_OF_KEY[key]):
             raise InputError(message, hint)
     return table

@@ -68,7 +68,7 @@ def _pull(engine: Engine, name: str, progress: Progress) -> Image:
     return image
 
 
-def obtain(engine: Engine, name: str, progress: Progress, digest: str | None = None) -> Base:
+def obtain_base(engine: Engine, name: str, progress: Progress, digest: str | None = None) -> Base:
     """Find or pull a base, and learn which digest it has in its registry, if any.
 
     A lock's `digest` takes the place of the tag in `name`.
@@ -97,7 +97,7 @@ def current_digest(engine: Engine, name: str, progress: Progress) -> str | None:
     reference = Reference.parse(name)
     if reference.is_local or reference.digest:
         return None if reference.is_local else reference.digest
-    if engine.inspect(name) and obtain(engine, name, progress).is_only_here:
+    if engine.inspect(name) and obtain_base(engine, name, progress).is_only_here:
         return None
     try:
         return Client(reference.registry, progress).digest(reference)

@@ -77,7 +77,7 @@ def _find_program(names: Sequence[str], package: str) -> str:
 
 def _require_success(done: process.Completed, program: str) -> None:
     if done.status:
-        message = f"{Path(program).name} exited with status {done.status}:\n{done.last_words()}"
+        message = f"{Path(program).name} exited with status {done.status}:\n{done.last_lines()}"
         raise BuildError(message, "Check the free disk beside the output.")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rocmimg.engine import Engine
-from rocmimg.errors import InputError, RefusedError, nearest
+from rocmimg.errors import InputError, RefusedError, did_you_mean
 from rocmimg.image import labels
 from rocmimg.image.model import Image
 from rocmimg.image.names import local_name, moving_name
@@ -168,7 +168,7 @@ def _names_of_stack(stack: str, arch: str, registry: str | None) -> list[str]:
 
 
 def _no_such_image(target: str, stack: str | None, arch: str | None) -> InputError:
-    suggestion = nearest(target, set(builtin_recipes()) - {target})
+    suggestion = did_you_mean(target, set(builtin_recipes()) - {target})
     message = f"there is no image of {target}.{suggestion}"
     if not stack:
         return InputError(message, "Build or load it first.")

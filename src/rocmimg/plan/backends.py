@@ -27,7 +27,7 @@ from rocmimg.recipe.model import Recipe, Source
 from rocmimg.secrets import without_credentials
 from rocmimg.system import storage
 from rocmimg.system.indexes import Index
-from rocmimg.system.textfiles import inside
+from rocmimg.system.textfiles import resolve_inside
 
 
 def build_env(recipe: Recipe, arch: str | None) -> dict[str, str]:
@@ -161,7 +161,7 @@ def _build_origins(needs: list[Need], package: Package) -> dict[str, Origin]:
         elif need.url:
             origin = origin_at(need.url, package.tree.root / package.subdirectory, name)
             origins[name] = (
-                inside(origin, package.tree.root) if isinstance(origin, Path) else origin
+                resolve_inside(origin, package.tree.root) if isinstance(origin, Path) else origin
             )
     return origins
 

@@ -34,7 +34,7 @@ from rocmimg.recipe.model import Source
 from rocmimg.sources.tree import Tree
 from rocmimg.system import storage
 from rocmimg.system.indexes import Index
-from rocmimg.system.textfiles import inside
+from rocmimg.system.textfiles import resolve_inside
 
 #: How the key of a local file's hash begins, among a lock's sources.
 LOCAL_FILE = "file:"
@@ -311,7 +311,7 @@ class _Collector:
     def _add_path(self, path: Path, extras: Iterable[str], name: str | None = None) -> None:
         """Add a sub-package, or a wheel or archive in the tree."""
         self._declares_anything = True
-        path = inside(path, self._tree.root)
+        path = resolve_inside(path, self._tree.root)
         if path.is_file():
             self._add_local_file(path, extras, name)
             return

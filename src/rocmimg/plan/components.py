@@ -24,7 +24,7 @@ from rocmimg.project.metadata import Metadata
 from rocmimg.recipe.model import Component, Patch, Recipe
 from rocmimg.secrets import without_credentials
 from rocmimg.sources.tree import Tree
-from rocmimg.system.textfiles import inside
+from rocmimg.system.textfiles import resolve_inside
 
 FLASH_ATTN = "flash-attn"
 
@@ -97,7 +97,7 @@ def patch_file(patch: Patch, project: Tree | Path) -> Path:
     if patch.file:
         return Path(patch.file)
     root = _source_tree(project).root
-    return inside(root / str(patch.in_source), root)
+    return resolve_inside(root / str(patch.in_source), root)
 
 
 def _source_tree(project: Tree | Path) -> Tree:
@@ -153,7 +153,7 @@ def _payload(context: Context, entry: Component, project: Tree | Path) -> Tree |
 
 def _part_of_project(relative: str, project: Tree) -> Tree | Path:
     """A folder gets a tree of its own, so that editing the rest does not rebuild it."""
-    path = inside(project.root / relative, project.root)
+    path = resolve_inside(project.root / relative, project.root)
     if path.is_file():
         return path
     return Tree(path, relative, live=project.live, include=project.include)

@@ -28,7 +28,7 @@ from rocmimg.recipe.model import Component, Source
 from rocmimg.secrets import hide_credentials_in, without_credentials
 from rocmimg.sources.tree import Tree
 from rocmimg.system.indexes import Index, Role
-from rocmimg.system.textfiles import inside
+from rocmimg.system.textfiles import resolve_inside
 
 
 class Router:
@@ -86,7 +86,7 @@ class Router:
 
     def _add_link_folder(self, folder: Path | Source, manifest: Manifest) -> None:
         if isinstance(folder, Path) and folder.is_dir():
-            self._link_folders.append(inside(folder, manifest.root))
+            self._link_folders.append(resolve_inside(folder, manifest.root))
         else:
             reason = "there is no such folder"
             self._needs.note(Action.DROPPED, "--find-links", str(folder), reason, warning=True)
@@ -264,7 +264,7 @@ def _origin_within(
         origin = origin_at(need.url, manifest.folder, need.name)
     if not isinstance(origin, Path):
         return origin
-    subdirectory = inside(origin, tree.root).relative_to(tree.root.resolve())
+    subdirectory = resolve_inside(origin, tree.root).relative_to(tree.root.resolve())
     return Source(git=source.git, rev=source.rev, submodules=True, subdirectory=str(subdirectory))
 
 

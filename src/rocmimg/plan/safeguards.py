@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from rocmimg.errors import RefusedError, nearest
+from rocmimg.errors import RefusedError, did_you_mean
 from rocmimg.image.inventory import Inventory
 from rocmimg.plan.refusals import Obstacle, PlanRefusedError, Remedy
 from rocmimg.policy import load_policy
@@ -17,7 +17,7 @@ def absent_kept_packages(keep: Iterable[str], inventory: Inventory) -> Iterator[
     """Yield a warning for each name in `keep` that the base does not have."""
     for name in keep:
         if name not in inventory.distributions:
-            suggestion = nearest(name, inventory.distributions)
+            suggestion = did_you_mean(name, inventory.distributions)
             reason = f"`keep` names it, but the base has none.{suggestion}"
             yield Finding(Action.KEPT, name, name, reason, warning=True)
 

@@ -19,7 +19,7 @@ from rocmimg.project.metadata import Metadata
 from rocmimg.project.need import Need, merged_by_name
 from rocmimg.project.origins import Selection
 from rocmimg.project.tested import LOCK_NAMES, read_tested
-from rocmimg.system.textfiles import inside
+from rocmimg.system.textfiles import resolve_inside
 
 #: uv reads these from the top of a workspace alone.
 _WORKSPACE_WIDE = (
@@ -140,7 +140,7 @@ def read_project_lock(
         if path != chosen:
             needs.note(Action.DROPPED, path.name, path.name, reason)
     if chosen:
-        chosen = inside(chosen, project.root)
+        chosen = resolve_inside(chosen, project.root)
         selection = Selection(context.markers, recipe.extras, recipe.groups)
         needs.tested = read_tested(chosen, project.name, selection)
         needs.files_read.add(str(chosen.relative_to(project.root.resolve())))

@@ -20,8 +20,6 @@ from typing import Any
 
 from .protocol import ERROR_MARK, STEP_MARK, ProbeCommand
 
-__all__ = ["ERROR_MARK", "STEP_MARK", "main"]
-
 
 def main(home: Path) -> int:
     """Run the command in `sys.argv`, and return its exit status. `home` holds the probe."""

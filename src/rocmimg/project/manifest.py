@@ -10,13 +10,13 @@ from packaging.dependency_groups import DependencyGroupResolver
 from packaging.errors import ExceptionGroup
 from packaging.utils import InvalidName, canonicalize_name
 
-from rocmimg.errors import InputError, nearest
+from rocmimg.errors import InputError, did_you_mean
 from rocmimg.project import poetry
 from rocmimg.project.metadata import Metadata
 from rocmimg.project.need import Need
 from rocmimg.project.requirements_file import need_in_list
 from rocmimg.project.tables import Place, Pyproject, Table
-from rocmimg.system.textfiles import inside, read_text, read_toml
+from rocmimg.system.textfiles import read_text, read_toml, resolve_inside
 
 _LEGACY_BACKEND = "setuptools.build_meta:__legacy__"
 #: Backends ask for these only when they are called, and by then nothing may be resolved.
@@ -44,13 +44,13 @@ class Manifest:
     """
 
     def __init__(self, folder: Path, root: Path) -> None:
-        self.folder = inside(folder, root)
+        self.folder = resolve_inside(folder, root)
         self.root = root
         self.path = folder / "pyproject.toml"
         if not self.folder.is_dir():
             hint = "Correct `subdirectory`, or the path that names it."
             raise InputError(f"there is no folder {folder}", hint)
-        contents = read_toml(inside(self.path, root)) if self.path.exists() else {}
+        contents = read_toml(resolve_inside(self.path, root)) if self.path.exists() else {}
         self.pyproject = Pyproject(contents, self.path)
         self._lists = self.pyproject.requirement_lists()
         self._dynamic = self.pyproject.entries("project", "dynamic")
@@ -111,7 +111,7 @@ class Manifest:
         file = self.folder / "PKG-INFO"
         if not file.is_file():
             return None
-        return Metadata.parse(inside(file, self.root).read_text("utf-8", "replace"))
+        return Metadata.parse(resolve_inside(file, self.root).read_text("utf-8", "replace"))
 
     @property
     def installable(self) -> bool:
@@ -122,7 +122,7 @@ class Manifest:
         if "project" in self.pyproject.contents or (self.folder / "setup.py").is_file():
             return True
         setup_cfg = self.folder / "setup.cfg"
-        if setup_cfg.is_file() and "[metadata]" in read_text(inside(setup_cfg, self.root)):
+        if setup_cfg.is_file() and "[metadata]" in read_text(resolve_inside(setup_cfg, self.root)):
             return True
         return not self.build_system.backend.startswith("setuptools")
 
@@ -188,7 +188,7 @@ class Manifest:
         others = self._groups_of_tools()
         known = list(dict.fromkeys([*standard, *others]))
         if name not in known:
-            message = f"{self.path} has no dependency group {name!r}.{nearest(name, known)}"
+            message = f"{self.path} has no dependency group {name!r}.{did_you_mean(name, known)}"
             raise InputError(message, f"It has: {', '.join(known) or 'none'}.")
         needs = self._standard_group(name) if name in standard else []
         return needs + others.get(name, [])

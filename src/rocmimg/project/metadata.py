@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from packaging.metadata import parse_email
 from packaging.utils import canonicalize_name
 
-from rocmimg.errors import InputError, nearest
+from rocmimg.errors import InputError, did_you_mean
 from rocmimg.project.need import Need, needs_in
 
 
@@ -47,5 +47,5 @@ def require_extras(name: str, extras: Iterable[str], known: Collection[str]) -> 
     """Raise `InputError` if the package `name` is asked for an extra that it does not have."""
     for extra in extras:
         if extra not in known:
-            message = f"{name} has no extra {extra!r}.{nearest(extra, known)}"
+            message = f"{name} has no extra {extra!r}.{did_you_mean(extra, known)}"
             raise InputError(message, f"It has: {', '.join(known) or 'none'}.")

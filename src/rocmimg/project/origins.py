@@ -13,7 +13,7 @@ from packaging.markers import InvalidMarker, Marker
 from packaging.utils import canonicalize_name
 from pydantic import ValidationError
 
-from rocmimg.errors import InputError, nearest
+from rocmimg.errors import InputError, did_you_mean
 from rocmimg.project import poetry
 from rocmimg.project.indexes import PDM_SOURCES, declared_indexes, with_variables
 from rocmimg.project.manifest import Manifest
@@ -119,7 +119,7 @@ def _named_index(index_name: str, package: str, owners: list[Manifest]) -> Index
     for index in indexes:
         if index.name == index_name:
             return index
-    suggestion = nearest(index_name, [index.name for index in indexes])
+    suggestion = did_you_mean(index_name, [index.name for index in indexes])
     raise InputError(
         f"{owners[0].path} pins {package} to the index {index_name!r}, "
         f"which it does not declare.{suggestion}",

@@ -14,7 +14,7 @@ from rocmimg.errors import InputError
 from rocmimg.policy import load_policy
 from rocmimg.project.need import Need
 from rocmimg.system.indexes import Index, Role
-from rocmimg.system.textfiles import inside, plain_spaces, read_text
+from rocmimg.system.textfiles import plain_spaces, read_text, resolve_inside
 
 MAX_DEPTH = 32
 _COMMENT = re.compile(r"(^|\s+)#.*")
@@ -93,7 +93,7 @@ def read_with_includes(path: Path, root: Path) -> list[RequirementsFile]:
             elif line.kind is LineKind.CONSTRAINTS:
                 visit(_included(file, line, root), True, chain)
 
-    visit(inside(path, root), False, ())
+    visit(resolve_inside(path, root), False, ())
     return list(files.values())
 
 
@@ -101,7 +101,7 @@ def _included(file: Path, line: Line, root: Path) -> Path:
     if "://" in line.value:
         message = f"{file} includes an address, which cannot be locked"
         raise InputError(message, "Copy that file into the project.")
-    return inside(file.parent / line.value.replace("\\", "/"), root)
+    return resolve_inside(file.parent / line.value.replace("\\", "/"), root)
 
 
 def read_lines(path: Path) -> list[Line]:

@@ -19,7 +19,7 @@ from rocmimg.errors import InputError, RocmimgError
 from rocmimg.image.names import published_names
 from rocmimg.image.reference import Reference
 from rocmimg.image.report import CheckFailedError, CheckResult, Report
-from rocmimg.inspection.base import current_digest, obtain
+from rocmimg.inspection.base import current_digest, obtain_base
 from rocmimg.policy import load_policy
 from rocmimg.probe.vocabulary import Status, Word
 from rocmimg.progress import Progress
@@ -215,7 +215,7 @@ def _find_published(job: Job) -> list[str]:
     """
     base_digest = job.options.base_digest
     if base_digest is None:
-        base = obtain(job.engine, job.order.base_name, job.progress)
+        base = obtain_base(job.engine, job.order.base_name, job.progress)
         base_digest = base.digest or base.image.id
     foreseen = identity.inputs_before_planning(job.locks, base_digest, job.said_once)
     if tags := _reuse_published(job, foreseen):

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocmimg.errors import InputError, nearest
+from rocmimg.errors import InputError, did_you_mean
 from rocmimg.policy import load_policy
 from rocmimg.recipe.merge import RawTable, merge
 from rocmimg.recipe.model import Recipe
@@ -80,7 +80,7 @@ def load_target(target: str) -> Target:
     if target in builtin:
         return Target(_read_chain(builtin[target], []), target, Path.cwd(), target)
     if not Path(target).exists():
-        message = f"there is no stack, file or folder {target!r}.{nearest(target, builtin)}"
+        message = f"there is no stack, file or folder {target!r}.{did_you_mean(target, builtin)}"
         hint = f"Name a recipe file, a project folder, or one of: {', '.join(builtin)}."
         raise InputError(message, hint)
 
@@ -152,7 +152,7 @@ def _read_chain(file: Path, chain: list[Path]) -> RawTable:
     builtin = builtin_recipes()
     parent_file = builtin.get(parent) or (file.parent / parent).resolve()
     if not parent_file.is_file():
-        problem = f"extends: there is no stack or file {parent!r}.{nearest(parent, builtin)}"
+        problem = f"extends: there is no stack or file {parent!r}.{did_you_mean(parent, builtin)}"
         raise_problems(str(file), [problem])
     inherited = _read_chain(parent_file, chain)
     inherited.pop("tested", None)

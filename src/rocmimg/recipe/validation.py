@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from rocmimg.errors import InputError, nearest
+from rocmimg.errors import InputError, did_you_mean
 from rocmimg.recipe import model
 from rocmimg.recipe.merge import ORIGINS, RawTable
 from rocmimg.recipe.model import Recipe, requirement_name
@@ -57,7 +57,7 @@ def check_part(table: RawTable, label: str, known_problems: Sequence[str] = ()) 
         for settings in (table, *table.get("arch", {}).values()):
             for key in settings.get("reset", []):
                 if key not in keys:
-                    problems.append(f"reset: {key!r} is not a key.{nearest(key, keys)}")
+                    problems.append(f"reset: {key!r} is not a key.{did_you_mean(key, keys)}")
     raise_problems(label, problems)
 
 
@@ -100,9 +100,9 @@ def _suggestion(place: list[int | str]) -> str:
         if isinstance(part, str) and part in _TABLES:
             if key in _keys(Recipe):
                 return " Top-level keys must come before the first [table]."
-            return nearest(key.lower(), _keys(_TABLES[part]))
+            return did_you_mean(key.lower(), _keys(_TABLES[part]))
     owner = Recipe if len(place) == 1 else model.Settings
-    return nearest(key.lower(), _keys(owner))
+    return did_you_mean(key.lower(), _keys(owner))
 
 
 def contradictions(recipe: Recipe) -> Iterator[str]:
@@ -139,4 +139,5 @@ def _patch_problems(patch: model.Patch, components: list[str]) -> Iterator[str]:
     if patch.component and patch.directory:
         yield "give at most one of component and directory"
     if patch.component and patch.component not in components:
-        yield f"there is no component {patch.component!r}.{nearest(patch.component, components)}"
+        suggestion = did_you_mean(patch.component, components)
+        yield f"there is no component {patch.component!r}.{suggestion}"

@@ -10,7 +10,7 @@ from packaging.utils import is_normalized_name
 from rocmimg.image.inventory import Inventory
 from rocmimg.plan.model import Plan
 from rocmimg.policy import load_policy
-from rocmimg.probe.checks.catalogue import CHECKS
+from rocmimg.probe.checks.catalogue import CHECKS, Phase
 from rocmimg.probe.checks.model import Expected
 from rocmimg.project.findings import Action
 from rocmimg.project.rules import RequirementRules
@@ -26,7 +26,7 @@ def stored(expected: Expected, inventory: Inventory) -> bytes:
 def for_stack_checks(plan: Plan, notice: str | None) -> Expected:
     """Return what the slow checks read, and no more, so that nothing else runs them again."""
     built = [component.name for component in plan.components]
-    stack_checks = [check.id for check in CHECKS if check.phase == "stack"]
+    stack_checks = [check.id for check in CHECKS if check.phase is Phase.STACK]
     return Expected(
         rules=load_policy().probe_rules,
         arch=plan.arch,

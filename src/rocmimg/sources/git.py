@@ -115,7 +115,7 @@ class Remote:
         done = self._try(folder, *arguments)
         if done.status:
             raise ServiceError(
-                f"cannot fetch {redact(self.url)}:\n{done.last_words(5)}",
+                f"cannot fetch {redact(self.url)}:\n{done.last_lines(5)}",
                 "Check the address, the network and your git credentials; "
                 "--source takes a local copy.",
             )

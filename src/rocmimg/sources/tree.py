@@ -95,7 +95,7 @@ class Tree:
                 done = git.apply(patch, folder)
                 if done.status:
                     raise InputError(
-                        f"{patch.name} does not apply to {self.origin}:\n{done.last_words()}",
+                        f"{patch.name} does not apply to {self.origin}:\n{done.last_lines()}",
                         "Rebase the patch, or pin the revision that it was made for.",
                     )
 

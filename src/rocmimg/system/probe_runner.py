@@ -95,13 +95,13 @@ class Environment(abc.ABC):
             answers = [line for line in stdout if line.startswith(_ANSWER_START)]
         if done.status or not answers:
             raise self._failure(done)
-        return ProbeReply(json.loads(answers[-1])["answer"], done.last_words(25))
+        return ProbeReply(json.loads(answers[-1])["answer"], done.last_lines(25))
 
     def _failure(self, done: process.Completed) -> BuildError:
         hint = "It needs `sh`, Python 3.10 or later as `python3`, and a writable temporary folder."
         if "PermissionError" in done.stderr:
             hint = "Run this as a user who may write there."
-        return BuildError(f"the probe failed in {self.label}:\n{done.last_words(8)}", hint)
+        return BuildError(f"the probe failed in {self.label}:\n{done.last_lines(8)}", hint)
 
 
 def _pack_probe(archive: Path, request: Mapping[str, Any], files: Mapping[str, Path]) -> None:

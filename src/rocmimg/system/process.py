@@ -68,7 +68,7 @@ class Completed:
     #: With credentials hidden, ready to be shown.
     stderr: str
 
-    def last_words(self, lines: int = 15) -> str:
+    def last_lines(self, lines: int = 15) -> str:
         """Return the last lines of standard error, or of standard output if there are none."""
         text = self.stderr.strip() or redact(self.stdout).strip()
         return "\n".join(text.splitlines()[-lines:])

@@ -97,7 +97,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     return parse_toml(read_text(path), path)
 
 
-def inside(path: Path, root: Path) -> Path:
+def resolve_inside(path: Path, root: Path) -> Path:
     """Return `path` with links resolved, and refuse it if it leads out of `root`.
 
     A project must not make us read the rest of the machine.

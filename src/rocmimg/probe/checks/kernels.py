@@ -9,6 +9,7 @@ SIDE = 32
 
 @triton.jit
 def square_matrix(source, target):
+    """Multiply a 32 by 32 matrix with itself, which takes the GPU's matrix instructions."""
     offsets = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
     matrix = tl.load(source + offsets)
     tl.store(target + offsets, tl.dot(matrix, matrix))
@@ -16,7 +17,7 @@ def square_matrix(source, target):
 
 @triton.jit
 def count_up(limit, target):
-    # A loop whose bound is read from memory, as in attention kernels.
+    """Count in a loop whose bound is read from memory, as attention kernels do."""
     total = 0.0
     for _ in range(tl.load(limit)):
         total += 1.0
