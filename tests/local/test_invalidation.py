@@ -13,6 +13,7 @@ from rocmimg.image.model import Image
 from rocmimg.plan.uv import Uv
 from rocmimg.progress import Progress
 from rocmimg.render import dockerfile as rendering
+from rocmimg.render import template
 from rocmimg.render.context import digest_of
 from rocmimg.sources.fetch import Fetcher
 from rocmimg.system import probe_runner
@@ -56,7 +57,7 @@ def cache_keys(files):
 def shipped(tmp_path, monkeypatch):
     """Copies of the templates, the policy and the probe, and a way to edit them."""
     for name, folder, modules in (
-        ("TEMPLATES", TEMPLATES, [rendering, identity]),
+        ("TEMPLATES", TEMPLATES, [template, identity]),
         ("CONSTRAINTS", CONSTRAINTS, [policy, identity]),
         ("PROBE", PROBE, [probe_runner]),
     ):
