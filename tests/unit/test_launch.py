@@ -318,7 +318,8 @@ def test_export_does_not_replace_a_pipe(tmp_path, monkeypatch):
 
 
 def test_value_given_with_e_goes_before_the_hosts(tmp_path):
-    arguments = flags(
-        tmp_path, {"MODE": "host"}, {"forward": ["MODE"]}, env=["MODE=given"], gpus="none"
-    )
+    host = Host(tmp_path, {"MODE": "host"})
+    options = RunOptions(env=["MODE=given"], gpus="none")
+    run = Run.model_validate({"forward": ["MODE"]})
+    arguments = run_arguments(DOCKER, "image", ["cmd"], run, options, host)[0]
     assert [flag for flag in arguments if "MODE" in flag] == ["--env=MODE=given"]
