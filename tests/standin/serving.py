@@ -44,7 +44,7 @@ def fetch_release(name, version, python, folder):
     """Download vLLM's or flash-attn's sdist, or SGLang's wheel, and return the file's name."""
     settings = HostSettings.discover()
     release = Uv(settings, modelled(python=f"{python}.0")).releases([f"{name}=={version}"])[name]
-    url = release.wheels[0].url if name == "sglang" else release.sdist.url
+    url = release.wheels[0].url if name == "sglang" else release.sdists[0].url
     file = folder / Path(url).name
     with file.open("wb") as output:
         download(url, output, settings)
