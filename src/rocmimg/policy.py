@@ -134,6 +134,20 @@ class ProjectsPolicy(_Table):
         return "rocmimg does not know this setting, so it has no effect"
 
 
+class VersionedLibrary(_Table):
+    """How a package chooses among its libraries, of which each is for one ROCm version."""
+
+    name: str
+    variable: str
+    chooses_from: str
+
+
+class RuntimePolicy(_Table):
+    """constraints/runtime.toml: what packages need of the image once they run."""
+
+    versioned_libraries: dict[str, VersionedLibrary]
+
+
 class Policy(_Table):
     """All the policy files, and the questions that are asked of them."""
 
@@ -142,6 +156,7 @@ class Policy(_Table):
     gfx: GfxPolicy
     build: BuildPolicy
     projects: ProjectsPolicy
+    runtime: RuntimePolicy
 
     @property
     def triton_names(self) -> list[str]:
@@ -226,6 +241,7 @@ class Policy(_Table):
             "cuda_only": list(self.cuda_only),
             "machines": {str(entry.machine): name for name, entry in targets.items()},
             "generic_targets": {name: entry.covers for name, entry in self.gfx.generic.items()},
+            **self.runtime.model_dump(),
         }
 
 

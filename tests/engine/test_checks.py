@@ -93,6 +93,7 @@ def test_check_fails_on_a_broken_image(request, check, start, damage, words, fla
 def test_every_check_has_a_broken_image():
     # flash-attn-limits only ever warns.
     covered = {row[0] for row in BROKEN} | {*CHECKED_WITHOUT_AN_ENGINE, "flash-attn-limits"}
+    covered.add("native-libraries")  # in tests/local/test_native_libraries.py
     assert covered == {check.id for check in CHECKS if check.phase != "gpu"}
 
 

@@ -72,7 +72,7 @@ def provide_every_engine(stack, containerd):
 def provide_for_tests(stack, containerd):
     for tool in ("crane", "actionlint", "apptainer"):
         os.environ["PATH"] += f"{os.pathsep}{conda_tool(tool)}/bin"
-    apt_install("git", "procps", "docker-registry", "squashfs-tools", "openssl")
+    apt_install("git", "procps", "docker-registry", "squashfs-tools", "openssl", "gcc", "libc6-dev")
     provide_every_engine(stack, containerd)
     for name in images.NAMES:
         images.ensure(name)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ HIP_SECTION = ".hip_fatbin"
 CUDA_SECTION = ".nv_fatbin"
 
 # These are named as in elf.h.
+EM_X86_64 = 62
 EM_AMDGPU = 224
 EF_AMDGPU_MACH = 0xFF
 SHT_DYNAMIC = 6
@@ -55,12 +58,14 @@ class _FileHeader(NamedTuple):
     names_index: int
 
 
-class _Section(NamedTuple):
+class Section(NamedTuple):
+    """One entry of a file's section table."""
+
     name_offset: int
     kind: int
     offset: int
     size: int
-    #: For a dynamic section, the index of the section that holds its strings.
+    #: For the loader's tables, the index of the section that holds its strings.
     link: int
 
 
@@ -70,30 +75,49 @@ def read_elf(path: str) -> Elf | None:
     Return None for anything but a readable 64-bit little-endian ELF file.
     """
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        with reading(path, MAX_TABLE_BYTES) as read:
+            return parse_elf(read)
     except OSError:
         return None
+
+
+@contextlib.contextmanager
+def reading(path: str, limit: int) -> Iterator[Reader]:
+    """Give a function that reads any part of a file, at most `limit` bytes at a time."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         length = os.fstat(descriptor).st_size
 
         def read(offset: int, size: int) -> bytes:
             if offset >= length:
                 return b""
-            return os.pread(descriptor, min(size, MAX_TABLE_BYTES), offset)
+            return os.pread(descriptor, min(size, limit, length - offset), offset)
 
-        return parse_elf(read)
-    except OSError:
-        return None
+        yield read
     finally:
         os.close(descriptor)
 
 
-def parse_elf(read: Reader) -> Elf | None:
-    """Do what `read_elf` does, for bytes that come from anywhere."""
+def host_sections(read: Reader) -> list[Section]:
+    """Return the sections of an x86-64 ELF file, and none for any other file."""
+    header = _read_header(read)
+    if header is None or header.machine != EM_X86_64:
+        return []
+    return _read_sections(read, header)
+
+
+def _read_header(read: Reader) -> _FileHeader | None:
     start = read(0, FILE_HEADER.size)
     if len(start) < FILE_HEADER.size or not start.startswith(MAGIC):
         return None
-    header = _FileHeader(*FILE_HEADER.unpack(start))
+    return _FileHeader(*FILE_HEADER.unpack(start))
+
+
+def parse_elf(read: Reader) -> Elf | None:
+    """Do what `read_elf` does, for bytes that come from anywhere."""
+    header = _read_header(read)
+    if header is None:
+        return None
     if header.machine == EM_AMDGPU:
         return Elf(amdgpu_machine=header.flags & EF_AMDGPU_MACH)
 
@@ -115,23 +139,23 @@ def parse_elf(read: Reader) -> Elf | None:
     return elf
 
 
-def _read_sections(read: Reader, header: _FileHeader) -> list[_Section]:
+def _read_sections(read: Reader, header: _FileHeader) -> list[Section]:
     """Return the file's sections, or none if their table is damaged."""
     table_size = header.section_count * SECTION_HEADER.size
     table = read(header.section_table_offset, table_size)
     if header.section_header_size != SECTION_HEADER.size or len(table) != table_size:
         return []
-    return [_Section(*fields) for fields in SECTION_HEADER.iter_unpack(table)]
+    return [Section(*fields) for fields in SECTION_HEADER.iter_unpack(table)]
 
 
-def _hip_targets(read: Reader, section: _Section) -> set[str] | None:
+def _hip_targets(read: Reader, section: Section) -> set[str] | None:
     if section.kind == SHT_NOBITS:
         # Pip-installed ROCm empties the section and keeps the code in separate device packages.
         return None
     return bundle_targets(read, section.offset, section.size)
 
 
-def _needed_libraries(read: Reader, dynamic: _Section, strings: _Section) -> list[str]:
+def _needed_libraries(read: Reader, dynamic: Section, strings: Section) -> list[str]:
     entries = read(dynamic.offset, min(dynamic.size, MAX_DYNAMIC_BYTES))
     whole_length = len(entries) - len(entries) % DYNAMIC_ENTRY.size
     libraries = []

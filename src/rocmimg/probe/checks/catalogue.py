@@ -40,6 +40,7 @@ CHECKS = (
     Check("triton-host", "stack.triton_host_module_builds", Phase.STACK),
     Check("imports", "imports.modules_import", Phase.IMAGE, seconds=3600),
     Check("protected-files", "files.protected_files_unchanged", Phase.IMAGE, seconds=3600),
+    Check("native-libraries", "native.libraries_load", Phase.IMAGE),
     Check("ownership", "files.one_owner_each", Phase.IMAGE),
     Check("cuda-packages", "binaries.no_cuda_packages", Phase.IMAGE),
     Check("gfx-code", "binaries.code_for_arch", Phase.IMAGE),

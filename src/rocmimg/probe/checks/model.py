@@ -42,6 +42,8 @@ class Expected:
     inherited_breaks: list[list[str]] | None = None
     #: Likewise for those that are left unmet on purpose. Either name may be "*".
     declared_breaks: list[list[str]] = field(default_factory=list)
+    #: The base's packages that the project asks for.
+    needed: list[str] | None = None
     imports: list[str] = field(default_factory=list)
     gpu_imports: list[str] = field(default_factory=list)
     #: The CUDA-only packages that the recipe allows, each with its reason.
@@ -66,6 +68,15 @@ class Expected:
         if self.base is None or dist.name in self.built:
             return True
         return self.base.get(dist.name) != dist.version
+
+    def is_needed(self, dist: Dist) -> bool:
+        """Say whether the project asks for one of the base's packages.
+
+        If that is not known, the packages with the main kernels are taken to be asked for.
+        """
+        if self.needed is None:
+            return dist.name in self.rules["kernel_libraries"]
+        return dist.name in self.needed
 
 
 class Result(NamedTuple):
