@@ -91,7 +91,7 @@ CHANGES = {
         {"part": {"part/__init__.py": "# edited"}},
         {"build-part", "components", "seal", *AFTER_THE_SEAL},
     ),
-    "template": ({"edit": ("TEMPLATES/Dockerfile.j2", "/bin/bash", "/bin/sh")}, {"image"}),
+    "template": ({"edit": ("TEMPLATES/Dockerfile.j2", "/bin/bash", "/bin/sh")}, PROJECT),
     "policy for checks": ({"edit": ("CONSTRAINTS/cuda.toml", '"libnvrtc",', "")}, AFTER_THE_SEAL),
     "policy for builds": (
         {"edit": ("CONSTRAINTS/build.toml", "MAMBA_", "OTHER_")},
