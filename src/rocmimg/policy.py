@@ -142,9 +142,39 @@ class VersionedLibrary(_Table):
     chooses_from: str
 
 
+class KernelData(_Table):
+    """Where a math library keeps the files that hold its kernels."""
+
+    folders: list[str]
+    variable: str | None = None
+    required: bool = False
+
+
+class FirstUse(_Table):
+    """Where a package compiles its kernels at first use."""
+
+    names: list[str]
+    folder: str
+    variable: str
+    locks: list[str]
+
+
+class ClashingVariables(_Table):
+    """Variables that a package does not bear."""
+
+    names: list[str]
+    package: str
+    reason: str
+
+
 class RuntimePolicy(_Table):
     """constraints/runtime.toml: what packages need of the image once they run."""
 
+    gpu_masks: list[str]
+    rocm_roots: list[str]
+    kernel_data: dict[str, KernelData]
+    first_use: list[FirstUse]
+    clashing_variables: list[ClashingVariables]
     versioned_libraries: dict[str, VersionedLibrary]
 
 

@@ -77,6 +77,8 @@ def verify_environment(
         "imports": list(imports),
         "skip": list(skip),
     }
+    if isinstance(environment, ImageEnvironment):
+        expected["is_image"] = True
     if arch:
         expected["arch"] = policy.arch(arch)
     if notice:

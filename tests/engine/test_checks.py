@@ -94,6 +94,7 @@ def test_every_check_has_a_broken_image():
     # flash-attn-limits only ever warns.
     covered = {row[0] for row in BROKEN} | {*CHECKED_WITHOUT_AN_ENGINE, "flash-attn-limits"}
     covered.add("native-libraries")  # in tests/local/test_native_libraries.py
+    covered |= {"interpreters", "variables", "first-use", "kernel-data"}  # test_what_users_run.py
     assert covered == {check.id for check in CHECKS if check.phase != "gpu"}
 
 
@@ -101,7 +102,11 @@ def test_every_check_has_a_broken_image():
 def test_no_check_fails_on_an_untouched_stand_in(name):
     ran = rocmimg("verify", tag(name), "--arch=gfx942", "--base", tag(name), "--json")
     unchecked = ["lock", "seal"] if name == "vllm" else ["lock", "seal", "flash-attn"]
-    assert unpassed(ran.json["checks"]) == dict.fromkeys(unchecked, "not-checked")
+    unchecked.append("kernel-data")
+    expected = dict.fromkeys(unchecked, "not-checked")
+    if name == "sglang":
+        expected["first-use"] = "warning"  # it has aiter, and no HIP headers
+    assert unpassed(ran.json["checks"]) == expected
     assert "stand-in" in ran.json["notice"]
 
 

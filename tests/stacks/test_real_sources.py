@@ -77,7 +77,7 @@ class Stack:
         )
         assert {
             name for name, check in built.checks.items() if check["status"] == "not-checked"
-        } <= {"gpu-imports"}
+        } <= {"gpu-imports", "kernel-data"}
 
     def test_trainers_import(self, built):
         for module in self.trainers:

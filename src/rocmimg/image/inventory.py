@@ -16,6 +16,7 @@ from pydantic.dataclasses import dataclass
 from rocmimg.errors import RefusedError
 from rocmimg.policy import load_policy
 from rocmimg.probe.evidence import covers, protection
+from rocmimg.probe.kernel_data import serves
 from rocmimg.probe.requirements import Break, find_breaks
 from rocmimg.probe.vocabulary import InstallKind, Protection
 from rocmimg.system import storage
@@ -75,6 +76,8 @@ class Inventory:
     installer_settings: InstallerSettings
     #: The file with every distribution's fingerprints, if they were taken.
     fingerprints: Path | None = None
+    #: The targets for which each math library has kernel files.
+    kernel_data: dict[str, list[str]] = field(default_factory=dict)
 
     @field_validator("distributions", mode="before")
     @classmethod
@@ -153,14 +156,18 @@ class Inventory:
         Only positive evidence counts. What cannot be told is left to the checks to report.
         """
         rules = load_policy().probe_rules
+        hint = "Choose one of those with --arch, or another base with --base."
         for name in rules["kernel_libraries"]:
             dist = self.distributions.get(name)
             if dist and covers(dist.targets, arch, rules) is False:
                 targets = ", ".join(dist.targets or ())
-                raise RefusedError(
-                    f"{label} has no code for {arch}: its {name} is built for {targets}",
-                    "Choose one of those with --arch, or another base with --base.",
-                )
+                message = f"{label} has no code for {arch}: its {name} is built for {targets}"
+                raise RefusedError(message, hint)
+        for library, rule in rules["kernel_data"].items():
+            found = self.kernel_data.get(library)
+            if rule["required"] and found and not serves(found, arch, rules):
+                problem = f"its {library} has kernel files for {', '.join(found)}"
+                raise RefusedError(f"{label} has no code for {arch}: {problem}", hint)
 
     def fingerprints_of(self, names: Collection[str]) -> Path:
         """Return a compressed file with the fingerprints of these distributions alone."""

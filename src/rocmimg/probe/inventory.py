@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
-from . import seal
+from . import kernel_data, seal
 from .dists import Dist, installed
 from .evidence import ProbeRules, gather, kernel_targets
 from .fingerprints import write_snapshot
@@ -40,6 +40,7 @@ def describe_environment(rules: ProbeRules, fingerprints: TextIO | None) -> dict
         "hip": torch.get("hip"),
         "rocm": rocm_version(dists) or torch.get("rocm"),
         "distributions": [descriptions[name] for name in sorted(descriptions)],
+        "kernel_data": kernel_data.targets_by_library(rules),
         "installer_settings": seal.current_settings(),
     }
 

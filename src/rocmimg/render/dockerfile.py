@@ -180,6 +180,9 @@ def _project_files(plan: Plan) -> Files:
 def _image_env(plan: Plan, base: Base) -> dict[str, str]:
     # `uv run --active` looks for the image's Python in VIRTUAL_ENV.
     env = {"VIRTUAL_ENV": plan.inventory.prefix, "PYTORCH_ROCM_ARCH": plan.arch}
+    # Apptainer and enroot mount the user's home folder, whose ~/.local would go before the image.
+    if not any("/.local/" in dist.location for dist in plan.inventory.distributions.values()):
+        env["PYTHONNOUSERSITE"] = "1"
     for name, value in plan.recipe.env.items():
         if not is_secret(name, value):
             env[name] = plan.expand(value)

@@ -49,6 +49,7 @@ def for_image(plan: Plan, notice: str | None, seal: Seal) -> Expected:
     expected = for_stack_checks(plan, notice)
     return replace(
         expected,
+        is_image=True,
         locked=locked,
         unlocked=unlocked,
         protected=sorted({*plan.protected, *recipe.replaced_by_steps}),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .. import kernel_data
 from ..dists import Dist, installed
 from ..evidence import ProbeRules, covers, gather, kernel_targets
 from ..vocabulary import Status
@@ -105,3 +106,30 @@ def judge_targets(pieces: TargetsByPiece, arch: str, expected: Expected) -> Resu
         detail = f"cannot tell which targets these hold: {first_few(unknown)}"
         return Result(Status.NOT_CHECKED, detail)
     return Result(Status.PASSED, f"{arch} code is in {first_few(pieces)}")
+
+
+def data_for_arch(expected: Expected) -> Result:
+    """Check that each math library that has kernel files for any arch has them for this one."""
+    if not expected.arch:
+        return NO_ARCH
+    served = []
+    lacking = []
+    for library, rule in expected.rules["kernel_data"].items():
+        folders = kernel_data.targets_by_folder(rule, expected.rules)
+        without = []
+        for folder, targets in folders.items():
+            if not kernel_data.serves(targets, expected.arch, expected.rules):
+                without.append(f"{folder} has {first_few(targets, limit=20)}")
+        problem = f"{library} has no kernel files for {expected.arch}: {'; '.join(without)}"
+        # With several copies of a library, we cannot tell which one is loaded.
+        if rule["required"] and without and len(without) == len(folders):
+            return Result(Status.FAILED, f"{problem}. Choose a base for that arch.")
+        if without:
+            lacking.append(problem)
+        elif folders:
+            served.append(library)
+    if lacking:
+        return Result(Status.WARNING, ". ".join(lacking))
+    if not served:
+        return Result(Status.NOT_CHECKED, "no math library has kernel files in a known folder")
+    return Result(Status.PASSED, f"{expected.arch} files are there for {first_few(served)}")

@@ -29,6 +29,8 @@ class Expected:
     arch: str | None = None
     #: A text from the base's labels, which every report repeats.
     notice: str | None = None
+    #: Whether PATH and the variables are an image's, rather than those of someone's shell.
+    is_image: bool = False
     protected: list[str] | None = None
     #: Name and version of each distribution in the base.
     base: dict[str, str] | None = None

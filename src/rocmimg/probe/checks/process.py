@@ -27,7 +27,7 @@ class ChildExit(NamedTuple):
     output: list[str]
 
 
-def run_python(arguments: list[str], seconds: float) -> ChildExit:
+def run_python(arguments: list[str], seconds: float, python: str = sys.executable) -> ChildExit:
     """Run Python with these arguments and a time limit, and collect its answer.
 
     The process gets the path for its answer as a last argument, since libraries print what they
@@ -41,7 +41,7 @@ def run_python(arguments: list[str], seconds: float) -> ChildExit:
             "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor",
         }
         process = subprocess.Popen(
-            [sys.executable, *arguments, str(answer_file)],
+            [python, *arguments, str(answer_file)],
             env=os.environ | empty_caches,
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -71,7 +71,8 @@ def _trouble(status: int | None, seconds: float) -> str:
     if status is None:
         return f"no answer within {seconds:g} s"
     if status < 0:
-        return f"killed by {signal.Signals(-status).name}"
+        names = {int(known): known.name for known in signal.Signals}
+        return f"killed by {names.get(-status, f'signal {-status}')}"
     return f"exit status {status}"
 
 

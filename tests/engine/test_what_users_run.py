@@ -1,0 +1,74 @@
+"""The checks see the image as its user does: with its PATH, variables and last instructions."""
+
+import pytest
+
+from tests.standin.tiny import SITE, TAG
+from tests.support.containers import derive, docker, rocmimg, verify
+from tests.support.packages import write_files
+
+VENDORED = {"kernels/triton/__init__.py": ""}
+WITHOUT_SITE = r'#!/bin/sh\nexec python3 -S "$@"'
+LATE_RUN = f"{{% block metadata %}}{{{{ super() }}}}\nRUN rm {SITE}/torch/hub.py\n{{% endblock %}}"
+
+
+def test_pythonpath_that_hides_triton_fails_the_build(app):
+    project = app(recipe={"pythonpath": ["{workdir}/kernels"]}, files=VENDORED)
+    said = project.build(status=1).err
+    assert "takes triton from /workspace/" in said
+
+
+def test_run_in_the_last_block_is_checked_too(app):
+    project = app(recipe={"template": "late.j2"}, files={"late.j2": LATE_RUN})
+    assert "protected-files: torch" in project.build(status=1).err
+
+
+def test_home_folder_cannot_hide_triton(app, tmp_path):
+    project = app()
+    project.build()
+    home = write_files(tmp_path / "home", {".local/lib/python3.11/site-packages/triton.py": ""})
+    command = ["python", "-c", "import triton; print(triton.__file__)"]
+    mounted = ["run", "--rm", "--pull=never", "--network=none", f"--volume={home}:/root:ro"]
+    assert "/root/.local" in docker(*mounted, TAG, *command)
+    assert SITE in docker(*mounted, project.tag, *command)
+
+
+@pytest.mark.parametrize(
+    ("check", "damage", "status", "words"),
+    [
+        (
+            "interpreters",
+            ["WORKDIR /usr/local/bin", f"RUN echo '{WITHOUT_SITE}' > python; chmod +x python"],
+            "failed",
+            "/usr/local/bin/python takes torch from nowhere",
+        ),
+        ("variables", ["ENV HSA_OVERRIDE_GFX_VERSION="], "failed", "ROCm finds no GPU"),
+        (
+            "variables",
+            ["ENV PATH=/root/.local/bin:$PATH", "USER 1000"],
+            "warning",
+            "PATH has /root/.local/bin",
+        ),
+        (
+            "first-use",
+            [
+                f"RUN cd {SITE}; mkdir -p aiter/jit aiter-1.dist-info; "
+                "printf 'Name: aiter\\nVersion: 1\\n' > aiter-1.dist-info/METADATA",
+                "USER 1000",
+            ],
+            "warning",
+            f"cannot write {SITE}/aiter/jit",
+        ),
+    ],
+)
+def test_verify_names_the_fault(check, damage, status, words):
+    found, detail = verify(derive(TAG, *damage), check)
+    assert found == status
+    assert words in detail
+
+
+def test_base_whose_rocblas_lacks_the_arch_fails_and_is_refused(app):
+    folder = "/opt/rocm/lib/rocblas/library"
+    base = derive(TAG, f"RUN mkdir -p {folder}; touch {folder}/TensileLibrary_lazy_gfx950.dat")
+    assert verify(base, "kernel-data")[0] == "failed"
+    ran = rocmimg("plan", app().folder, "--arch=gfx942", f"--base={base}", status=3)
+    assert "its rocBLAS has kernel files for gfx950" in ran.err
