@@ -183,6 +183,22 @@ def test_gfx_code_fails_for_an_arch_that_a_package_lacks(environment, arch, word
     assert words in result["detail"]
 
 
+@pytest.mark.parametrize(
+    ("targets", "status", "words"),
+    [
+        (["gfx90a"], "failed", "scatter 1.0 has gfx90a"),
+        (["gfx942:sramecc+:xnack+"], "warning", "scatter/ops.so is only for xnack+"),
+        (["gfx942:xnack+", "gfx942:xnack-"], "passed", "scatter 1.0"),
+    ],
+)
+def test_gfx_code_judges_an_added_extension(environment, targets, status, words):
+    files = {"scatter/ops.so": elf({".hip_fatbin": bundle(*targets)})}
+    unpack_wheel(environment, "scatter", "1.0", files=files)
+    result = run_check(environment, "gfx-code", "--arch=gfx942", status=None)
+    assert result["status"] == status
+    assert words in result["detail"]
+
+
 def test_import_of_an_empty_namespace_package_fails(environment):
     shadow_an_editable(environment)
     result = run_check(environment, "imports", "--import=engine", status=1)

@@ -114,3 +114,9 @@ def test_headers_are_not_taken_from_a_licence_or_a_description(tmp_path, file, n
     write_files(tmp_path, {file: newline.join(lines).encode()})
     found = headers(metadata.Distribution.at(tmp_path / file.partition("/")[0]))
     assert found == {"license": "MIT", "name": "a", "version": "1"}
+
+
+@pytest.mark.parametrize("data", [bundle("gfx942:xnack+"), compressed(bundle("gfx942"))])
+def test_stand_alone_bundle_is_rocm_code(tmp_path, data):
+    evidence = evidence_in(tmp_path, {"kernels.co": data})
+    assert (len(evidence.rocm), evidence.loose) == (1, {"gfx942"})

@@ -26,6 +26,9 @@ COMPRESSED_VERSION = struct.Struct("<4xH")
 COMPRESSED_HEADERS = {2: struct.Struct("<6xHI12x"), 3: struct.Struct("<6xHQ16x")}
 ZLIB_METHOD = 0
 
+#: Ends a target whose code runs only on a GPU that has page retry switched on. Few have.
+XNACK_ON = ":xnack+"
+
 #: How much is read at a time in search of the next bundle.
 SEARCH_BYTES = 4 << 10
 #: A bundle's table of contents comes first, so its code never has to be read or decompressed.
@@ -67,6 +70,11 @@ def bundle_targets(read: Reader, offset: int, size: int) -> set[str] | None:
     return targets or None
 
 
+def archs_of(targets: set[str]) -> set[str]:
+    """Return the targets without their features."""
+    return {target.removesuffix(XNACK_ON) for target in targets}
+
+
 def _parse_plain(data: bytes) -> _Bundle:
     """Read the table of contents at the start of a plain bundle."""
     if not data.startswith(PLAIN_MAGIC):
@@ -89,10 +97,14 @@ def _parse_plain(data: bytes) -> _Bundle:
 
 
 def _target_of(entry_name: str) -> str:
-    """Return the gfx942 of a name such as hipv4-amdgcn-amd-amdhsa--gfx942:sramecc+:xnack-."""
+    """Return the gfx942 of a name such as hipv4-amdgcn-amd-amdhsa--gfx942:sramecc+:xnack-.
+
+    Of the features, only `XNACK_ON` is kept.
+    """
     after_system = entry_name.partition("amdhsa-")[2]
     with_features = after_system.removeprefix("unknown").lstrip("-")
-    return with_features.partition(":")[0]
+    arch = with_features.partition(":")[0]
+    return arch + XNACK_ON if XNACK_ON in with_features else arch
 
 
 def _parse_compressed(data: bytes) -> _Bundle:

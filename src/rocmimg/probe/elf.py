@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .bundles import Reader, bundle_targets
+from .bundles import Reader, archs_of, bundle_targets
 
 #: The sections in which a host library keeps its GPU code.
 HIP_SECTION = ".hip_fatbin"
@@ -46,6 +46,8 @@ class Elf:
     amdgpu_machine: int | None = None
     #: Targets of the bundled GPU code; None when there is some that could not be read.
     targets: set[str] | None = field(default_factory=set)
+    #: Those of the targets for which all its code needs xnack+.
+    only_with_xnack: set[str] = field(default_factory=set)
 
 
 class _FileHeader(NamedTuple):
@@ -133,7 +135,10 @@ def parse_elf(read: Reader) -> Elf | None:
             continue
         elf.sections.add(name)
         if name == HIP_SECTION:
-            elf.targets = _hip_targets(read, section)
+            elf.targets = None
+            if with_features := _hip_targets(read, section):
+                elf.targets = archs_of(with_features)
+                elf.only_with_xnack = elf.targets - with_features
         elif section.kind == SHT_DYNAMIC and section.link < len(sections) and not elf.needed:
             elf.needed = _needed_libraries(read, section, strings=sections[section.link])
     return elf

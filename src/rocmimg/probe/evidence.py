@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .bundles import archs_of, bundle_targets
 from .dists import Dist
-from .elf import CUDA_SECTION, HIP_SECTION, Elf, read_elf
+from .elf import CUDA_SECTION, HIP_SECTION, MAX_TABLE_BYTES, Elf, read_elf, reading
 from .vocabulary import InstallKind, Protection
 
 #: The part of the host's policy that the probe needs, as JSON. `Policy.probe_rules` makes it.
@@ -18,6 +19,8 @@ ProbeRules = Mapping[str, Any]
 
 #: A path that may be an ELF file: a library, a GPU code object, or a file without a suffix.
 BINARY_NAME = re.compile(r"(\.so(\.[\w.]+)?|\.co|\.hsaco|/[^./]+)$")
+#: Such a file is one code object, or a bundle of them.
+CODE_SUFFIXES = (".co", ".hsaco")
 #: The target that ends a device package's name, or that of a kernel pack: torch_gfx942.kpack.
 DEVICE_NAME = re.compile(r"[-_](gfx\w+?)(?:\.kpack)?$")
 #: One arch, such as gfx942, or a family, such as gfx110x.
@@ -38,6 +41,8 @@ class Evidence:
     bundles: dict[str, set[str] | None] = field(default_factory=dict)
     #: The targets of stand-alone GPU code.
     loose: set[str] = field(default_factory=set)
+    #: For each host library with GPU code, the targets for which all of that needs xnack+.
+    only_with_xnack: dict[str, set[str]] = field(default_factory=dict)
 
 
 def gather(paths: Iterable[str], rules: ProbeRules) -> Evidence:
@@ -49,6 +54,9 @@ def gather(paths: Iterable[str], rules: ProbeRules) -> Evidence:
             evidence.loose.add(target)
         if BINARY_NAME.search(path) and (elf := read_elf(path)):
             _add_binary(evidence, path, elf, rules)
+        elif path.endswith(CODE_SUFFIXES) and (targets := _stand_alone_bundle_targets(path)):
+            evidence.rocm.append(path)
+            evidence.loose.update(archs_of(targets))
     return evidence
 
 
@@ -59,12 +67,21 @@ def _add_binary(evidence: Evidence, path: str, elf: Elf, rules: ProbeRules) -> N
     has_bundles = HIP_SECTION in elf.sections
     if has_bundles:
         evidence.bundles[path] = elf.targets
+        evidence.only_with_xnack[path] = elf.only_with_xnack
 
     linked = {library_stem(library) for library in elf.needed}
     if is_gpu_code or has_bundles or linked.intersection(rules["rocm_libraries"]):
         evidence.rocm.append(path)
     if CUDA_SECTION in elf.sections or linked.intersection(rules["cuda_libraries"]):
         evidence.cuda.append(path)
+
+
+def _stand_alone_bundle_targets(path: str) -> set[str] | None:
+    try:
+        with reading(path, MAX_TABLE_BYTES) as read:
+            return bundle_targets(read, 0, os.path.getsize(path))
+    except OSError:
+        return None
 
 
 def library_stem(path: str) -> str:

@@ -80,7 +80,8 @@ def backend_is_usable(expected: Expected) -> Result:
 def _judge_compiled_backend(dist: Dist, expected: Expected) -> Result:
     if not expected.arch:
         return NO_ARCH
-    pieces = targets_by_piece(dist, [], expected) or {str(dist): None}
+    evidence = gather(dist.files(), expected.rules)
+    pieces = targets_by_piece(dist, evidence, [], expected) or {str(dist): None}
     result = judge_targets(pieces, expected.arch, expected)
     if os.environ.get(TRITON_SWITCH) == "TRUE" and result.status != Status.FAILED:
         detail = f"{dist} is compiled, but {TRITON_SWITCH}=TRUE bypasses its kernels. Unset it."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .. import kernel_data
 from ..dists import Dist, installed
-from ..evidence import ProbeRules, covers, gather, kernel_targets
+from ..evidence import Evidence, ProbeRules, covers, gather, kernel_targets
 from ..vocabulary import Status
 from .model import NO_ARCH, Expected, Result, first_few
 
@@ -55,25 +55,37 @@ def _why_cuda_only(dist: Dist, rules: ProbeRules) -> str | None:
 
 
 def code_for_arch(expected: Expected) -> Result:
-    """Check that the main kernel libraries, and all that the build compiled, suit the arch."""
+    """Check that the main kernel libraries, and all that was added to the base, suit the arch."""
     if not expected.arch:
         return NO_ARCH
     dists = installed()
     pieces: TargetsByPiece = {}
+    needing_xnack = []
     for name, dist in dists.items():
-        if name in expected.rules["kernel_libraries"] or name in expected.built:
-            pieces.update(targets_by_piece(dist, list(dists), expected))
+        is_added = name in expected.built or (expected.base is not None and expected.is_added(dist))
+        if not is_added and name not in expected.rules["kernel_libraries"]:
+            continue
+        evidence = gather(dist.files(), expected.rules)
+        pieces.update(targets_by_piece(dist, evidence, list(dists), expected))
+        for path, archs in evidence.only_with_xnack.items():
+            if expected.arch in archs:
+                needing_xnack.append(path)
     if not pieces:
         return Result(Status.FAILED, "torch is not installed; start from a ROCm base that has it")
-    return judge_targets(pieces, expected.arch, expected)
+    result = judge_targets(pieces, expected.arch, expected)
+    if needing_xnack and result.status is not Status.FAILED:
+        problem = f"the {expected.arch} code of {first_few(needing_xnack)} is only for xnack+"
+        return Result(Status.WARNING, f"{problem}. Build it without that, or set HSA_XNACK=1.")
+    return result
 
 
-def targets_by_piece(dist: Dist, installed_names: list[str], expected: Expected) -> TargetsByPiece:
+def targets_by_piece(
+    dist: Dist, evidence: Evidence, installed_names: list[str], expected: Expected
+) -> TargetsByPiece:
     """Return each piece of a package that has to hold code for the arch, with its targets.
 
     In a package that the build compiled, each library is a piece. Any other counts as a whole.
     """
-    evidence = gather(dist.files(), expected.rules)
     if dist.name not in expected.built:
         if dist.name == "torch" or evidence.bundles:
             return {str(dist): kernel_targets(dist, evidence, installed_names, expected.rules)}
