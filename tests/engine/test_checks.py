@@ -131,7 +131,9 @@ def test_flash_attn_of_another_layout_does_not_fail_the_image(trl):
         trl["image"],
         f"RUN rm -r {KERNELS}; sed -i /flash_attn_triton_amd/d {SITE}/flash_attn-*/RECORD",
     )
-    assert verify(other_layout, "flash-attn")[0] == "not-checked"
+    proofs = ["flash-attn", "flash-attn-compile", "flash-attn-varlen"]
+    checks = rocmimg("verify", other_layout, "--json", *only(*proofs)).checks
+    assert [checks[name]["status"] for name in proofs] == ["not-checked"] * 3
 
 
 def test_two_copies_of_the_hip_runtime_are_a_warning():

@@ -57,6 +57,22 @@ def _triton_flash_attn(expected: Expected) -> Dist | None:
     return None
 
 
+def _without_triton_backend(expected: Expected) -> list[Result]:
+    """Return what a proof of the Triton backend reports when it finds none to prove.
+
+    It does not apply to a compiled flash-attn. One of another layout may well use Triton.
+    """
+    dist = installed().get("flash-attn")
+    if dist is not None and _kernels_of(dist, expected) is _Kernels.UNKNOWN:
+        return [_unknown_layout(dist)]
+    return []
+
+
+def _unknown_layout(dist: Dist) -> Result:
+    detail = f"{dist} has a layout that we do not know; `rocmimg-check --gpu` tests it"
+    return Result(Status.NOT_CHECKED, detail)
+
+
 def backend_is_usable(expected: Expected) -> Result:
     """Check that flash-attn has kernels for this arch, and is set to use them."""
     dist = installed().get("flash-attn")
@@ -73,8 +89,7 @@ def backend_is_usable(expected: Expected) -> Result:
         return _judge_triton_backend(dist)
     if kernels is _Kernels.COMPILED_FOR_CUDA:
         return Result(Status.FAILED, f"{dist} is a CUDA build. {REINSTALL}")
-    detail = f"{dist} has a layout that we do not know; `rocmimg-check --gpu` tests it"
-    return Result(Status.NOT_CHECKED, detail)
+    return _unknown_layout(dist)
 
 
 def _judge_compiled_backend(dist: Dist, expected: Expected) -> Result:
@@ -117,7 +132,7 @@ def compiles(expected: Expected) -> list[Result]:
     """Check that the Triton backend's forward and backward kernels compile for the arch."""
     dist = _triton_flash_attn(expected)
     if dist is None:
-        return []
+        return _without_triton_backend(expected)
     if not expected.arch:
         return [NO_ARCH]
     return [_compile_kernels(dist, expected.arch)]
@@ -148,7 +163,7 @@ def keeps_sequences_apart(expected: Expected) -> list[Result]:
     """Check, in Triton's interpreter, that the Triton backend is right on packed sequences."""
     dist = _triton_flash_attn(expected)
     if dist is None:
-        return []
+        return _without_triton_backend(expected)
     return [_interpret_kernels(dist, expected.arch or FALLBACK_ARCH)]
 
 
