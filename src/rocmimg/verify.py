@@ -28,13 +28,15 @@ def verify_image(
     gpu: bool = False,
     imports: Sequence[str] = (),
     skip: Sequence[str] = (),
+    run_skipped: bool = False,
     progress: Progress | None = None,
 ) -> Report:
     """Run the checks in an image, which is pulled if the engine lacks it.
 
     `base` names an image to compare it with, and `gpu` adds the checks that need a GPU. `imports`
-    are more modules that must import, and `skip` the ids of checks to leave out. A check that
-    fails raises nothing: it is in the report.
+    are more modules that must import, and `skip` the ids of checks to leave out. Those that the
+    build skipped run only with `run_skipped`. A check that fails raises nothing: it is in the
+    report.
     """
     progress = progress or Progress()
     arch = load_policy().arch(arch) if arch else None
@@ -53,6 +55,7 @@ def verify_image(
         gpu=gpu,
         imports=imports,
         skip=skip,
+        run_skipped=run_skipped,
         notice=image.labels.get(labels.NOTICE),
     )
 
@@ -65,6 +68,7 @@ def verify_environment(
     gpu: bool = False,
     imports: Sequence[str] = (),
     skip: Sequence[str] = (),
+    run_skipped: bool = False,
     notice: str | None = None,
 ) -> Report:
     """Run the checks in a Python environment.
@@ -90,7 +94,12 @@ def verify_environment(
     phases = ["stack", "image"]
     if gpu:
         phases.append("gpu")
-    request = {"expected": expected, "phases": phases, "fallback_arch": _only_arch_of_host()}
+    request = {
+        "expected": expected,
+        "phases": phases,
+        "run_skipped": run_skipped,
+        "fallback_arch": _only_arch_of_host(),
+    }
     answer, _ = environment.ask("verify", request, files)
     return Report.from_json(answer)
 

@@ -190,6 +190,8 @@ def test_skips_and_gpu_imports_are_recorded_in_the_image(app):
     assert "check shadowing [not-checked] skipped by --skip-check" in shell(
         project.tag, "rocmimg-check"
     )
+    assert "skipped when the image was built" in verify(project.tag, "shadowing")[1]
+    assert verify(project.tag, "shadowing", "--run-skipped")[0] == "passed"
 
 
 def test_added_cuda_package_fails_the_build_unless_the_recipe_allows_it(app, index):

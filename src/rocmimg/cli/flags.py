@@ -151,6 +151,7 @@ checking = together(
         help="This must import too. Repeatable.",
     ),
     skip_checks,
+    click.option("--run-skipped", is_flag=True, help="Also run the checks that the build skipped."),
     report_files,
     as_json,
 )

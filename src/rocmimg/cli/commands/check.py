@@ -18,6 +18,7 @@ def check(
     gpu: bool,
     imports: tuple[str, ...],
     skip_checks: tuple[str, ...],
+    run_skipped: bool,
     python: str | None,
     as_json: bool,
     junit: Path | None,
@@ -31,6 +32,11 @@ def check(
     with TerminalProgress() as progress:
         progress.step(f"Checking {environment.label}")
         report = verify_environment(
-            environment, arch=arch, gpu=gpu, imports=imports, skip=skip_checks
+            environment,
+            arch=arch,
+            gpu=gpu,
+            imports=imports,
+            skip=skip_checks,
+            run_skipped=run_skipped,
         )
     return deliver_report(environment.label, report, as_json, junit, summary)

@@ -22,6 +22,7 @@ def verify(
     gpu: bool,
     imports: tuple[str, ...],
     skip_checks: tuple[str, ...],
+    run_skipped: bool,
     engine: str | None,
     as_json: bool,
     junit: Path | None,
@@ -40,6 +41,7 @@ def verify(
             gpu=gpu,
             imports=imports,
             skip=skip_checks,
+            run_skipped=run_skipped,
             progress=progress,
         )
     return deliver_report(image, report, as_json, junit, summary)

@@ -79,6 +79,9 @@ def verify(home: Path, request: Mapping[str, Any]) -> ReportJson:
     """
     stored = stored_expectations()
     given = request["expected"]
+    if request["run_skipped"]:
+        stored["skip"] = []
+    skipped_by_the_build = set(stored.get("skip", [])).difference(given["skip"])
     merged = stored | given
     for key in ("skip", "imports"):
         both = [*stored.get(key, []), *given.get(key, [])]
@@ -90,7 +93,11 @@ def verify(home: Path, request: Mapping[str, Any]) -> ReportJson:
             kept = [name for name in given["protected"] if locked.get(name)]
             merged["protected"] = sorted({*stored["protected"], *kept})
     merged["arch"] = merged.get("arch") or request["fallback_arch"]
-    return run_phases(home, Expected(**merged), request["phases"])
+    report = run_phases(home, Expected(**merged), request["phases"])
+    for row in report["checks"]:
+        if row["id"] in skipped_by_the_build:
+            row["detail"] = "skipped when the image was built; --run-skipped runs it"
+    return report
 
 
 def _with_hosts_fingerprints(stored_files: list[str], home: Path) -> list[str]:
