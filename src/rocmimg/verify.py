@@ -29,6 +29,7 @@ def verify_image(
     imports: Sequence[str] = (),
     skip: Sequence[str] = (),
     run_skipped: bool = False,
+    import_timeout: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Run the checks in an image, which is pulled if the engine lacks it.
@@ -56,6 +57,7 @@ def verify_image(
         imports=imports,
         skip=skip,
         run_skipped=run_skipped,
+        import_timeout=import_timeout,
         notice=image.labels.get(labels.NOTICE),
     )
 
@@ -69,6 +71,7 @@ def verify_environment(
     imports: Sequence[str] = (),
     skip: Sequence[str] = (),
     run_skipped: bool = False,
+    import_timeout: int | None = None,
     notice: str | None = None,
 ) -> Report:
     """Run the checks in a Python environment.
@@ -85,6 +88,8 @@ def verify_environment(
         expected["is_image"] = True
     if arch:
         expected["arch"] = policy.arch(arch)
+    if import_timeout:
+        expected["import_timeout"] = import_timeout
     if notice:
         expected["notice"] = notice
     files = {}

@@ -1,5 +1,7 @@
 """The checks see the image as its user does: with its PATH, variables and last instructions."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.standin.tiny import SITE, TAG
@@ -72,3 +74,13 @@ def test_base_whose_rocblas_lacks_the_arch_fails_and_is_refused(app):
     assert verify(base, "kernel-data")[0] == "failed"
     ran = rocmimg("plan", app().folder, "--arch=gfx942", f"--base={base}", status=3)
     assert "its rocBLAS has kernel files for gfx950" in ran.err
+
+
+def test_report_and_log_of_a_failed_build_hold_the_traceback(app):
+    files = {"app/__init__.py": "def load():\n    raise OSError('no model')\nload()\n"}
+    project = app(recipe={"imports": ["app"]}, files=files)
+    ran = project.build(status=1)
+    traceback = ran.checks["imports"]["traceback"]
+    assert traceback.count('app/__init__.py", line 2, in load') == 1
+    assert traceback.endswith("OSError: no model")
+    assert "line 2, in load" in Path(ran.json["images"][0]["log"]).read_text()

@@ -205,6 +205,12 @@ def test_import_of_an_empty_namespace_package_fails(environment):
     assert f"empty namespace package at {environment.folder}/mine/engine" in result["detail"]
 
 
+def test_slow_import_is_called_a_time_out(environment):
+    write_files(environment.site, {"slow.py": "import time; time.sleep(60)"})
+    result = run_check(environment, "imports", "--import=slow", "--import-timeout=1", status=1)
+    assert result["detail"].startswith("slow: timed out after 1 s. If it is only slow, raise")
+
+
 def test_every_one_of_these_checks_is_broken_here():
     assert {check for check, _, _ in BROKEN} | {"gfx-code"} == set(CHECKED_WITHOUT_AN_ENGINE)
 

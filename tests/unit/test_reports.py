@@ -32,7 +32,7 @@ def test_markdown_keeps_text_in_its_cell():
 
 def test_process_that_hangs_aborts_or_exits_early_gives_no_answer():
     assert (
-        run_python(["-c", "import time; time.sleep(600)"], 0.2).trouble == "no answer within 0.2 s"
+        run_python(["-c", "import time; time.sleep(600)"], 0.2).trouble == "timed out after 0.2 s"
     )
     assert run_python(["-c", "import os; os.abort()"], 60).trouble == "killed by SIGABRT"
     assert run_python(["-c", "raise SystemExit(0)"], 60).answer is None

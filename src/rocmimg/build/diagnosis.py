@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmimg.engine import Engine
@@ -17,6 +17,7 @@ LINES_SHOWN = 25
 #: BuildKit starts each line with its step's number and a time.
 _PREFIX = re.compile(r"(#\d+) (?:\d+\.\d+ ?)?")
 _CHECK = re.compile(rf"check ([\w-]+) \[({'|'.join(Status)})\] (.*)")
+_TRACEBACK = re.compile(r"  ([\w-]+) \| (.*)")
 _NETWORK_TROUBLE = re.compile(
     r"Failed to fetch|error sending request|Temporary failure resolving|Request failed after"
     r"|network bridge not found|netavark|slirp4netns|pasta failed"
@@ -75,6 +76,10 @@ def _report_in(lines: list[_Line]) -> Report:
     for line in lines:
         if match := _CHECK.match(line.text):
             results[match[1]] = CheckResult(match[1], Status(match[2]), match[3])
+        elif (match := _TRACEBACK.match(line.text)) and match[1] in results:
+            so_far = results[match[1]].traceback.splitlines()
+            traceback = "\n".join([*so_far, match[2]])
+            results[match[1]] = replace(results[match[1]], traceback=traceback)
     return Report(list(results.values()))
 
 

@@ -150,6 +150,12 @@ checking = together(
         metavar="MODULE[:SYMBOL]",
         help="This must import too. Repeatable.",
     ),
+    click.option(
+        "--import-timeout",
+        type=click.IntRange(min=1),
+        metavar="SECONDS",
+        help="How long each import may take. By default, the recipe's limit or 300.",
+    ),
     skip_checks,
     click.option("--run-skipped", is_flag=True, help="Also run the checks that the build skipped."),
     report_files,

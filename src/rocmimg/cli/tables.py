@@ -73,6 +73,9 @@ def show_report(report: Report) -> None:
     """Print a row for each check, and then the base's notice."""
     rows = [(check.id, check.status, check.detail) for check in report.checks]
     show_table(("check", "status", "detail"), rows, STATUS_COLOURS)
+    for check in report.checks:
+        for line in check.traceback.splitlines():
+            say(f"  | {line}")
     if report.notice:
         say(report.notice)
 

@@ -22,6 +22,8 @@ class CheckResult:
     id: str
     status: Status
     detail: str
+    #: What a failed import printed. Empty for every other result.
+    traceback: str = ""
 
 
 @dataclass(frozen=True, config=STORED)
@@ -46,7 +48,11 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         """Return what `--json` prints, which `from_json` reads."""
-        return {"format": FORMAT, **asdict(self)}
+        data = asdict(self)
+        for row in data["checks"]:
+            if not row["traceback"]:
+                del row["traceback"]
+        return {"format": FORMAT, **data}
 
     def with_status(self, status: Status) -> list[str]:
         """Return the ids of the checks that ended so."""

@@ -44,7 +44,8 @@ def _junit_suite(title: str, report: Report) -> ElementTree.Element:
         case = ElementTree.SubElement(suite, "testcase", name=check.id, classname=title)
         detail = _printable(check.detail)
         if check.status == Status.FAILED:
-            ElementTree.SubElement(case, "failure", message=detail)
+            failure = ElementTree.SubElement(case, "failure", message=detail)
+            failure.text = _printable(check.traceback)
         elif check.status == Status.NOT_CHECKED:
             ElementTree.SubElement(case, "skipped", message=detail)
         else:

@@ -12,6 +12,7 @@ from packaging.version import Version
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, StrictInt
 
 from rocmimg.probe.checks.catalogue import IDS
+from rocmimg.probe.checks.model import IMPORT_TIMEOUT
 from rocmimg.probe.seal import DISPLACING_VARIABLES
 from rocmimg.secrets import is_secret
 
@@ -230,6 +231,8 @@ class Settings(Table):
     """Modules, or module:symbol, that must import."""
     gpu_imports: list[ImportName] = []
     """The same, for those that need a GPU."""
+    import_timeout: Annotated[int, Field(gt=0)] = IMPORT_TIMEOUT
+    """How many seconds each import may take."""
     skip_checks: list[Annotated[str, AfterValidator(_check_id)]] = []
     """Checks to report as not checked."""
     env: dict[Annotated[Variable, AfterValidator(_image_variable)], Line] = {}

@@ -60,6 +60,7 @@ def for_image(plan: Plan, notice: str | None, seal: Seal) -> Expected:
         needed=sorted(_needed_of_the_base(plan)),
         imports=recipe.imports,
         gpu_imports=recipe.gpu_imports,
+        import_timeout=recipe.import_timeout,
         allow_cuda=recipe.allow_cuda,
         skip=recipe.skip_checks,
         seal=seal.expected,

@@ -19,6 +19,7 @@ def check(
     imports: tuple[str, ...],
     skip_checks: tuple[str, ...],
     run_skipped: bool,
+    import_timeout: int | None,
     python: str | None,
     as_json: bool,
     junit: Path | None,
@@ -38,5 +39,6 @@ def check(
             imports=imports,
             skip=skip_checks,
             run_skipped=run_skipped,
+            import_timeout=import_timeout,
         )
     return deliver_report(environment.label, report, as_json, junit, summary)

@@ -23,6 +23,7 @@ def verify(
     imports: tuple[str, ...],
     skip_checks: tuple[str, ...],
     run_skipped: bool,
+    import_timeout: int | None,
     engine: str | None,
     as_json: bool,
     junit: Path | None,
@@ -42,6 +43,7 @@ def verify(
             imports=imports,
             skip=skip_checks,
             run_skipped=run_skipped,
+            import_timeout=import_timeout,
             progress=progress,
         )
     return deliver_report(image, report, as_json, junit, summary)

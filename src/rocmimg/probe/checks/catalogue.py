@@ -25,8 +25,8 @@ class Check(NamedTuple):
     #: Its module in this package, a dot, and its function there.
     function: str
     phase: Phase
-    #: How long it may take.
-    seconds: int = 600
+    #: How long it may take. None for a check whose parts each have a limit of their own.
+    seconds: int | None = 600
 
 
 # The slowest come first in each phase, so that running side by side ends early.
@@ -38,7 +38,7 @@ CHECKS = (
     Check("torch-hip", "stack.torch_is_hip", Phase.STACK),
     Check("triton-compile", "stack.triton_compiles", Phase.STACK),
     Check("triton-host", "stack.triton_host_module_builds", Phase.STACK),
-    Check("imports", "imports.modules_import", Phase.IMAGE, seconds=3600),
+    Check("imports", "imports.modules_import", Phase.IMAGE, seconds=None),
     Check("protected-files", "files.protected_files_unchanged", Phase.IMAGE, seconds=3600),
     Check("native-libraries", "native.libraries_load", Phase.IMAGE),
     Check("ownership", "files.one_owner_each", Phase.IMAGE),
@@ -58,7 +58,7 @@ CHECKS = (
     Check("gpu-compile", "gpu.torch_compile", Phase.GPU),
     Check("gpu-flash-attn", "gpu.flash_attention", Phase.GPU, seconds=1800),
     Check("gpu-rccl", "gpu.all_reduce", Phase.GPU),
-    Check("gpu-imports", "imports.gpu_modules_import", Phase.GPU, seconds=3600),
+    Check("gpu-imports", "imports.gpu_modules_import", Phase.GPU, seconds=None),
 )
 #: Reported by `imports`, which has the loaded libraries at hand.
 HIP_RUNTIME = "hip-runtime"

@@ -79,12 +79,14 @@ def _write_reports(folder: Path, phase: str, report: ReportJson) -> None:
 
 
 def _print_report(report: ReportJson) -> None:
-    """Print one line for each check.
+    """Print one line for each check, and below it any traceback.
 
     A failed build leaves no image to read a report from, so the host reads these lines in the log.
     """
     for check in report["checks"]:
         detail = " ".join(check["detail"].split())
         print(f"check {check['id']} [{check['status']}] {detail}")
+        for line in check["traceback"].splitlines():
+            print(f"  {check['id']} | {line}")
     if report["notice"]:
         print(report["notice"])

@@ -17,7 +17,8 @@ from .catalogue import HIP_RUNTIME
 from .model import MAX_ERROR_LENGTH, Expected, Result, first_few
 from .process import ChildExit, run_python
 
-SECONDS_EACH = 300
+#: How much of each failed import's output a report holds.
+TRACEBACK_LINES = 60
 IMPORTS_PER_CPU = 2
 MOST_IMPORTS_AT_ONCE = 8
 #: The line of a traceback that names the exception.
@@ -42,7 +43,7 @@ os._exit(0)
 
 def modules_import(expected: Expected) -> list[Result]:
     """Check that the recipe's `imports` work, or else torch. This reports `hip-runtime` too."""
-    attempts = _import_each(expected.imports or ["torch"])
+    attempts = _import_each(expected.imports or ["torch"], expected.import_timeout)
     fix = (
         "Add or pin the package in the recipe; if the import needs a GPU, move it to `gpu-imports`."
     )
@@ -55,28 +56,29 @@ def gpu_modules_import(expected: Expected) -> list[Result]:
     """Check that the recipe's `gpu-imports` work, if it has any."""
     if not expected.gpu_imports:
         return []
-    attempts = _import_each(expected.gpu_imports)
+    attempts = _import_each(expected.gpu_imports, expected.import_timeout)
     return [_judge_imports(attempts, "Add or pin the package in the recipe.")]
 
 
-def _import_each(names: list[str]) -> dict[str, ChildExit]:
+def _import_each(names: list[str], seconds: int) -> dict[str, ChildExit]:
     """Import each name in a process of its own."""
     workers = min(IMPORTS_PER_CPU * usable_cpus(), MOST_IMPORTS_AT_ONCE)
     with ThreadPoolExecutor(workers) as pool:
-        return dict(zip(names, pool.map(_import_one, names), strict=True))
-
-
-def _import_one(name: str) -> ChildExit:
-    return run_python(["-c", IMPORT_SCRIPT, name], SECONDS_EACH)
+        attempts = pool.map(lambda name: run_python(["-c", IMPORT_SCRIPT, name], seconds), names)
+        return dict(zip(names, attempts, strict=True))
 
 
 def _judge_imports(attempts: dict[str, ChildExit], fix: str) -> Result:
     problems = []
+    printed = []
     for name, attempt in attempts.items():
         if attempt.answer is None:
             problems.append(f"{name}: {_cause(attempt)}")
+            printed += [f"import {name}", *attempt.output[-TRACEBACK_LINES:]]
+    if any(attempt.timed_out for attempt in attempts.values()):
+        fix = "If it is only slow, raise the recipe's `import-timeout`, or pass --import-timeout."
     if problems:
-        return Result(Status.FAILED, f"{'; '.join(problems)}. {fix}")
+        return Result(Status.FAILED, f"{'; '.join(problems)}. {fix}", traceback="\n".join(printed))
     return Result(Status.PASSED, first_few(attempts, limit=12))
 
 
@@ -85,6 +87,8 @@ def _cause(attempt: ChildExit) -> str:
 
     Lazy importers wrap the real error, which is then the first of the chain.
     """
+    if attempt.timed_out:
+        return attempt.trouble
     innermost_file = None
     for line in attempt.output:
         if frame := FRAME_LINE.match(line):

@@ -14,6 +14,7 @@ from ..vocabulary import Status
 FORMAT = 1
 #: How many characters of an exception a report quotes.
 MAX_ERROR_LENGTH = 400
+IMPORT_TIMEOUT = 300
 
 
 @dataclass
@@ -48,6 +49,8 @@ class Expected:
     needed: list[str] | None = None
     imports: list[str] = field(default_factory=list)
     gpu_imports: list[str] = field(default_factory=list)
+    #: How many seconds each import may take.
+    import_timeout: int = IMPORT_TIMEOUT
     #: The CUDA-only packages that the recipe allows, each with its reason.
     allow_cuda: dict[str, str] = field(default_factory=dict)
     needs_flash_attn: bool = False
@@ -88,6 +91,8 @@ class Result(NamedTuple):
     detail: str
     #: A check sets this only when it reports for another one. The runner fills in the rest.
     id: str = ""
+    #: What a failed import printed, on several lines.
+    traceback: str = ""
 
 
 NO_ARCH = Result(Status.NOT_CHECKED, "no arch is known; pass --arch")

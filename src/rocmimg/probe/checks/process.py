@@ -25,9 +25,12 @@ class ChildExit(NamedTuple):
     trouble: str
     #: The last lines that it printed.
     output: list[str]
+    timed_out: bool = False
 
 
-def run_python(arguments: list[str], seconds: float, python: str = sys.executable) -> ChildExit:
+def run_python(
+    arguments: list[str], seconds: float | None, python: str = sys.executable
+) -> ChildExit:
     """Run Python with these arguments and a time limit, and collect its answer.
 
     The process gets the path for its answer as a last argument, since libraries print what they
@@ -52,10 +55,10 @@ def run_python(arguments: list[str], seconds: float, python: str = sys.executabl
         output = _last_lines(log)
         if status == 0 and answer_file.exists():
             return ChildExit(json.loads(answer_file.read_text("utf-8")), "", output)
-        return ChildExit(None, _trouble(status, seconds), output)
+        return ChildExit(None, _trouble(status, seconds), output, timed_out=status is None)
 
 
-def _wait_and_kill_group(process: subprocess.Popen[bytes], seconds: float) -> int | None:
+def _wait_and_kill_group(process: subprocess.Popen[bytes], seconds: float | None) -> int | None:
     """Return the process's status, or None if time ran out. What is left of its group is killed."""
     try:
         return process.wait(seconds)
@@ -67,9 +70,9 @@ def _wait_and_kill_group(process: subprocess.Popen[bytes], seconds: float) -> in
         process.wait()
 
 
-def _trouble(status: int | None, seconds: float) -> str:
+def _trouble(status: int | None, seconds: float | None) -> str:
     if status is None:
-        return f"no answer within {seconds:g} s"
+        return f"timed out after {seconds:g} s"
     if status < 0:
         names = {int(known): known.name for known in signal.Signals}
         return f"killed by {names.get(-status, f'signal {-status}')}"

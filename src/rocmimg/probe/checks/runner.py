@@ -36,6 +36,7 @@ class ResultJson(TypedDict):
     id: str
     status: Status
     detail: str
+    traceback: str
 
 
 class ReportJson(TypedDict):
@@ -130,7 +131,10 @@ def run_phases(home: Path, expected: Expected, phases: Collection[str]) -> Repor
         modules = ", ".join(expected.gpu_imports)
         detail = f"{modules} need a GPU; run `rocmimg-check --gpu` on the node"
         results.append(Result(Status.NOT_CHECKED, detail, "gpu-imports"))
-    rows = [ResultJson(id=row.id, status=row.status, detail=row.detail) for row in results]
+    rows = [
+        ResultJson(id=row.id, status=row.status, detail=row.detail, traceback=row.traceback)
+        for row in results
+    ]
     return ReportJson(format=FORMAT, arch=expected.arch, notice=expected.notice, checks=rows)
 
 
@@ -175,8 +179,8 @@ class _Launcher:
             detail = f"the check did not finish ({child.trouble}): {output_tail}"
             return [Result(Status.FAILED, detail, check.id)]
         results = []
-        for status, detail, other_id in child.answer:
-            results.append(Result(Status(status), detail, other_id or check.id))
+        for status, detail, other_id, traceback in child.answer:
+            results.append(Result(Status(status), detail, other_id or check.id, traceback))
         return results
 
 
