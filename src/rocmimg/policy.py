@@ -171,6 +171,7 @@ class RuntimePolicy(_Table):
     """constraints/runtime.toml: what packages need of the image once they run."""
 
     gpu_masks: list[str]
+    no_gpu_messages: list[str]
     rocm_roots: list[str]
     kernel_data: dict[str, KernelData]
     first_use: list[FirstUse]

@@ -94,7 +94,8 @@ def test_every_check_has_a_broken_image():
     # flash-attn-limits only ever warns.
     covered = {row[0] for row in BROKEN} | {*CHECKED_WITHOUT_AN_ENGINE, "flash-attn-limits"}
     covered.add("native-libraries")  # in tests/local/test_native_libraries.py
-    covered |= {"interpreters", "variables", "first-use", "kernel-data"}  # test_what_users_run.py
+    # In test_what_users_run.py:
+    covered |= {"interpreters", "variables", "first-use", "kernel-data", "project-imports"}
     assert covered == {check.id for check in CHECKS if check.phase != "gpu"}
 
 

@@ -84,3 +84,17 @@ def test_report_and_log_of_a_failed_build_hold_the_traceback(app):
     assert traceback.count('app/__init__.py", line 2, in load') == 1
     assert traceback.endswith("OSError: no model")
     assert "line 2, in load" in Path(ran.json["images"][0]["log"]).read_text()
+
+
+@pytest.mark.parametrize(
+    ("code", "recipe", "status"),
+    [
+        ("import absent", None, "failed"),
+        ("import absent", {"imports": ["torch"]}, "warning"),
+        ("raise RuntimeError('No HIP GPUs are available')", None, "not-checked"),
+    ],
+)
+def test_projects_own_package_is_imported_unasked(app, code, recipe, status):
+    project = app(recipe=recipe, files={"app/__init__.py": code})
+    checks = project.build(status=int(status == "failed")).checks
+    assert checks["project-imports"]["status"] == status

@@ -57,7 +57,8 @@ def for_image(plan: Plan, notice: str | None, seal: Seal) -> Expected:
         built=[*expected.built, *from_source, *plan.needs.local, *unlocked],
         inherited_breaks=[[item.package, item.needs] for item in plan.inventory.breaks],
         declared_breaks=[list(pair) for pair in sorted(_declared_breaks(plan))],
-        needed=sorted(_needed_of_the_base(plan)),
+        project=sorted(plan.needs.local),
+        needed=sorted(plan.needs.root_names.intersection(plan.protected)),
         imports=recipe.imports,
         gpu_imports=recipe.gpu_imports,
         import_timeout=recipe.import_timeout,
@@ -65,10 +66,6 @@ def for_image(plan: Plan, notice: str | None, seal: Seal) -> Expected:
         skip=recipe.skip_checks,
         seal=seal.expected,
     )
-
-
-def _needed_of_the_base(plan: Plan) -> set[str]:
-    return plan.needs.root_names.intersection(plan.protected)
 
 
 def _declared_breaks(plan: Plan) -> set[tuple[str, str]]:

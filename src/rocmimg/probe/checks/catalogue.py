@@ -39,6 +39,7 @@ CHECKS = (
     Check("triton-compile", "stack.triton_compiles", Phase.STACK),
     Check("triton-host", "stack.triton_host_module_builds", Phase.STACK),
     Check("imports", "imports.modules_import", Phase.IMAGE, seconds=None),
+    Check("project-imports", "project.own_packages_import", Phase.IMAGE, seconds=None),
     Check("protected-files", "files.protected_files_unchanged", Phase.IMAGE, seconds=3600),
     Check("native-libraries", "native.libraries_load", Phase.IMAGE),
     Check("ownership", "files.one_owner_each", Phase.IMAGE),

@@ -43,11 +43,11 @@ os._exit(0)
 
 def modules_import(expected: Expected) -> list[Result]:
     """Check that the recipe's `imports` work, or else torch. This reports `hip-runtime` too."""
-    attempts = _import_each(expected.imports or ["torch"], expected.import_timeout)
+    attempts = import_each(expected.imports or ["torch"], expected.import_timeout)
     fix = (
         "Add or pin the package in the recipe; if the import needs a GPU, move it to `gpu-imports`."
     )
-    imports = _judge_imports(attempts, fix)
+    imports = judge_imports(attempts, fix)
     hip_runtime = _one_hip_runtime(attempts, expected)
     return [imports, hip_runtime._replace(id=HIP_RUNTIME)]
 
@@ -56,11 +56,11 @@ def gpu_modules_import(expected: Expected) -> list[Result]:
     """Check that the recipe's `gpu-imports` work, if it has any."""
     if not expected.gpu_imports:
         return []
-    attempts = _import_each(expected.gpu_imports, expected.import_timeout)
-    return [_judge_imports(attempts, "Add or pin the package in the recipe.")]
+    attempts = import_each(expected.gpu_imports, expected.import_timeout)
+    return [judge_imports(attempts, "Add or pin the package in the recipe.")]
 
 
-def _import_each(names: list[str], seconds: int) -> dict[str, ChildExit]:
+def import_each(names: list[str], seconds: int) -> dict[str, ChildExit]:
     """Import each name in a process of its own."""
     workers = min(IMPORTS_PER_CPU * usable_cpus(), MOST_IMPORTS_AT_ONCE)
     with ThreadPoolExecutor(workers) as pool:
@@ -68,7 +68,8 @@ def _import_each(names: list[str], seconds: int) -> dict[str, ChildExit]:
         return dict(zip(names, attempts, strict=True))
 
 
-def _judge_imports(attempts: dict[str, ChildExit], fix: str) -> Result:
+def judge_imports(attempts: dict[str, ChildExit], fix: str) -> Result:
+    """Pass if every import worked. Otherwise give each cause, and `fix` as the next step."""
     problems = []
     printed = []
     for name, attempt in attempts.items():

@@ -45,6 +45,8 @@ class Expected:
     inherited_breaks: list[list[str]] | None = None
     #: Likewise for those that are left unmet on purpose. Either name may be "*".
     declared_breaks: list[list[str]] = field(default_factory=list)
+    #: The project's own distributions.
+    project: list[str] | None = None
     #: The base's packages that the project asks for.
     needed: list[str] | None = None
     imports: list[str] = field(default_factory=list)
