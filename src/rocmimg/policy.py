@@ -167,6 +167,15 @@ class ClashingVariables(_Table):
     reason: str
 
 
+class UndeclaredNeed(_Table):
+    """A requirement that a package enforces when it runs, and leaves out of its metadata."""
+
+    releases: str
+    needs: str
+    effect: str
+    way_out: str
+
+
 class RuntimePolicy(_Table):
     """constraints/runtime.toml: what packages need of the image once they run."""
 
@@ -177,6 +186,7 @@ class RuntimePolicy(_Table):
     first_use: list[FirstUse]
     clashing_variables: list[ClashingVariables]
     versioned_libraries: dict[str, VersionedLibrary]
+    undeclared_needs: list[UndeclaredNeed]
 
 
 class Policy(_Table):
@@ -272,7 +282,7 @@ class Policy(_Table):
             "cuda_only": list(self.cuda_only),
             "machines": {str(entry.machine): name for name, entry in targets.items()},
             "generic_targets": {name: entry.covers for name, entry in self.gfx.generic.items()},
-            **self.runtime.model_dump(),
+            **self.runtime.model_dump(exclude={"undeclared_needs"}),
         }
 
 

@@ -118,3 +118,20 @@ def test_index_comes_from_a_variable_then_uvs_file_then_pips(settings_files, mon
 def test_only_docker_hubs_own_alias_is_renamed():
     assert Reference.parse(f"index.{DOCKER_HUB}/a/b").registry == DOCKER_HUB
     assert Reference.parse(f"myindex.{DOCKER_HUB}/a/b").registry == f"myindex.{DOCKER_HUB}"
+
+
+@pytest.mark.parametrize(
+    ("peft", "torchao", "warns"),
+    [("0.19.0", "0.9.0", True), ("0.18.1", "0.9.0", False), ("0.19.0", "0.16.0+git1", False)],
+)
+def test_undeclared_floor_on_a_package_of_the_base_warns(plan, index, peft, torchao, warns):
+    index.wheel("peft", peft)
+    warnings = plan("peft", base=modelled(Installed("torchao", torchao))).warnings
+    assert any('add = ["peft<0.19"]' in warning for warning in warnings) == warns
+
+
+def test_placeholder_on_the_index_counts_as_absent(plan, index):
+    index.wheel("xformers", "0.0.36", ["mslk"])
+    index.wheel("mslk", "0.0.0")
+    with pytest.raises(RefusedError, match="has no mslk, and the index has only an empty"):
+        plan("xformers")

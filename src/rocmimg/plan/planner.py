@@ -85,6 +85,7 @@ def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) 
     findings += list(summary.recipe_findings(context.rules, findings))
     findings += summary.base_findings(recipe, base.inventory, removed, versions)
     findings += against_current_lock(resolution, needs.tested, needs.root_names, versions)
+    findings += safeguards.undeclared_needs(versions)
     findings += summary.file_findings(source, needs)
     findings += summary.variable_findings(recipe)
     if base.torch:

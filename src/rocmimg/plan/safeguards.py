@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from rocmimg.errors import RefusedError, did_you_mean
 from rocmimg.image.inventory import Inventory
@@ -20,6 +20,23 @@ def absent_kept_packages(keep: Iterable[str], inventory: Inventory) -> Iterator[
             suggestion = did_you_mean(name, inventory.distributions)
             reason = f"`keep` names it, but the base has none.{suggestion}"
             yield Finding(Action.KEPT, name, name, reason, warning=True)
+
+
+def undeclared_needs(versions: Mapping[str, str]) -> Iterator[Finding]:
+    """Yield a warning for each pair of packages that is known not to work together."""
+    for entry in load_policy().runtime.undeclared_needs:
+        package = Need.parse(entry.releases)
+        needed = Need.parse(entry.needs)
+        if package.name not in versions or needed.name not in versions:
+            continue
+        found = versions[needed.name]
+        if package.accepts(versions[package.name]) and not needed.accepts(found, protected=True):
+            reason = (
+                f"it needs {entry.needs} and finds {found}, so {entry.effect}; "
+                f'add = ["{entry.way_out}"] avoids that'
+            )
+            subject = f"{package.name} {versions[package.name]}"
+            yield Finding(Action.OVERRULED, package.name, subject, reason, warning=True)
 
 
 def require_replaceable(names: Iterable[str], inventory: Inventory) -> None:
