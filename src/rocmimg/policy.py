@@ -55,6 +55,7 @@ class CudaOnly(_Table):
     usable: str | None = None
     loses: str
     substitute: str | None = None
+    compiles_for_rocm: bool = False
 
     def is_usable(self, version: str) -> bool:
         """Say whether this release is one of those that are not CUDA builds."""
@@ -228,6 +229,10 @@ class Policy(_Table):
         if entry and (specifier & str(entry.usable)).is_unsatisfiable():
             return entry.explanation
         return self.cuda_only.get(name)
+
+    def compiles_for_rocm(self, name: str) -> bool:
+        """Say whether a CUDA-only package's source gives a ROCm build on a ROCm base."""
+        return any(entry.compiles_for_rocm and name in entry.names for entry in self.cuda.cuda_only)
 
     @functools.cached_property
     def _base_only_patterns(self) -> dict[str, str]:

@@ -102,7 +102,8 @@ def planned(package_lists, hipcc, tmp_path):
 def test_plans_without_cuda_and_renders(planned, tmp_path, stack, arch):
     plan = planned(stack, arch)
     policy = load_policy()
-    assert not [name for name in locked(plan) if name in policy.cuda_only or policy.base_only(name)]
+    added = set(locked(plan)).difference(plan.recipe.allow_cuda)
+    assert not [name for name in added if name in policy.cuda_only or policy.base_only(name)]
     assert not set(locked(plan)) & set(plan.protected)
     for name, version in plan.inventory.versions.items():
         if plan.versions.get(name) != version:

@@ -17,6 +17,7 @@ from rocmimg.registry.transport import Transport
 from rocmimg.system.index_settings import HostSettings
 from tests.support.packages import project_files, write_files
 from tests.support.planning import modelled
+from tests.support.repositories import commit
 
 
 def test_project_may_not_replace_the_bases_serving_engine(plan):
@@ -135,3 +136,12 @@ def test_placeholder_on_the_index_counts_as_absent(plan, index):
     index.wheel("mslk", "0.0.0")
     with pytest.raises(RefusedError, match="has no mslk, and the index has only an empty"):
         plan("xformers")
+
+
+def test_cuda_only_wheel_whose_source_suits_rocm_may_come_from_git(plan, tmp_path):
+    name = "torch-memory-saver"
+    commit(tmp_path / "saver", project_files(name))
+    address = f"{name} @ git+file://{tmp_path}/saver"
+    assert name not in plan(name).versions
+    assert name in plan(address).versions
+    assert name in plan(name, recipe={"add": [address]}).versions

@@ -65,6 +65,7 @@ class Solver:
     def run(self) -> Resolution:
         """Return the lock's resolution if it still fits, or else a new one."""
         settled = {*self._fixed_versions, *self._needs.excluded_by_project}
+        settled.update(filter(load_policy().compiles_for_rocm, self._needs.direct))
         from_index = [root.name for root in self._needs.roots if root.name not in settled]
         refuse_unwanted(
             from_index, lambda name: f"{self._recipe.name} -> {name}", self._recipe.allow_cuda

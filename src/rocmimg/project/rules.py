@@ -149,7 +149,10 @@ class RequirementRules:
         """Say what is lost, if only a CUDA build could meet this and the recipe allows none."""
         if need.name in self.recipe.allow_cuda:
             return None
-        return load_policy().why_cuda_only(need.name, need.specifier)
+        policy = load_policy()
+        if (need.url or "").startswith("git+") and policy.compiles_for_rocm(need.name):
+            return None
+        return policy.why_cuda_only(need.name, need.specifier)
 
     def _leave_to_supplier(self, need: Need, provided: Provided) -> Verdict:
         """The name stays a root, so that the extras which it asks for are still resolved."""
