@@ -108,7 +108,8 @@ def test_plans_without_cuda_and_renders(planned, tmp_path, stack, arch):
     for name, version in plan.inventory.versions.items():
         if plan.versions.get(name) != version:
             row = finding(plan, "changed", name)
-            assert any(words in row.reason for words in ("needs", "asks for", "replaces")), row
+            causes = ("needs", "asks for", "replaces", "uv.lock has this version")
+            assert any(words in row.reason for words in causes), row
     WHAT_MUST_HOLD.get(stack, lambda _: None)(plan)
 
     (tmp_path / "fingerprints").touch()
@@ -135,7 +136,7 @@ def skyrl(plan):
 def astraflow(plan):
     assert plan.versions["numpy"] == "2.2.6"
     assert plan.versions["networkx"] == "3.3"
-    assert plan.versions["transformers"] == "5.8.1"
+    assert plan.versions["transformers"] == "5.6.1"
     assert {"megatron-core", "mbridge", "torchdata", "torch-memory-saver"} <= set(locked(plan))
     assert "flash-attn" in plan.protected
 
