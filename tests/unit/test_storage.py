@@ -165,6 +165,7 @@ def test_format_1_opens_whole():
     assert json.loads(read_lock(FORMATS / "1/lock.json").dumps()) == stored("lock.json")
     assert Report.from_json(stored("report.json")).to_json() == stored("report.json")
     inventory = Inventory.from_json(stored("inventory.json")).to_json()
+    assert inventory.pop("kernel_data") == {}  # release 0.1.0 did not look for any
     assert inventory == {key: stored("inventory.json")[key] for key in inventory}
     launch = Launch.from_labels(stored("labels.json"))
     assert (launch.name, launch.arch, launch.run.shm_size, launch.smoke.gpus) == (
