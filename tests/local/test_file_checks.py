@@ -227,3 +227,11 @@ def test_dual_builds_and_nvidia_ml_py_are_not_cuda_only(environment):
     result = run_check(environment, "cuda-packages", status=0)
     assert result["status"] == "passed"
     assert result["detail"] == "none of 2 added packages is CUDA-only"
+
+
+def test_check_that_crashes_does_not_take_the_others_with_it(environment):
+    (environment.site / "flash_attn-2.8.3.dist-info/RECORD").write_bytes(b"\xff")
+    flags = only("ownership", "variables")
+    checks = environment.rocmimg("check", "--json", *flags, status=1).checks
+    assert "the check did not finish" in checks["ownership"]["detail"]
+    assert checks["variables"]["status"] == "passed"

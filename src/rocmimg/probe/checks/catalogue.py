@@ -27,6 +27,8 @@ class Check(NamedTuple):
     phase: Phase
     #: How long it may take. None for a check whose parts each have a limit of their own.
     seconds: int | None = 600
+    #: Whether it only reads a little. Those share one process, since starting one costs more.
+    is_light: bool = False
 
 
 # The slowest come first in each phase, so that running side by side ends early.
@@ -42,17 +44,17 @@ CHECKS = (
     Check("project-imports", "project.own_packages_import", Phase.IMAGE, seconds=None),
     Check("protected-files", "files.protected_files_unchanged", Phase.IMAGE, seconds=3600),
     Check("native-libraries", "native.libraries_load", Phase.IMAGE),
-    Check("ownership", "files.one_owner_each", Phase.IMAGE),
-    Check("cuda-packages", "binaries.no_cuda_packages", Phase.IMAGE),
-    Check("gfx-code", "binaries.code_for_arch", Phase.IMAGE),
-    Check("kernel-data", "binaries.data_for_arch", Phase.IMAGE),
+    Check("ownership", "files.one_owner_each", Phase.IMAGE, is_light=True),
+    Check("cuda-packages", "binaries.no_cuda_packages", Phase.IMAGE, is_light=True),
+    Check("gfx-code", "binaries.code_for_arch", Phase.IMAGE, is_light=True),
+    Check("kernel-data", "binaries.data_for_arch", Phase.IMAGE, is_light=True),
     Check("interpreters", "interpreters.find_protected_modules", Phase.IMAGE),
-    Check("variables", "variables.none_is_harmful", Phase.IMAGE),
-    Check("first-use", "first_use.can_compile", Phase.IMAGE),
-    Check("lock", "packages.installed_set_is_locked", Phase.IMAGE),
-    Check("requirements", "packages.requirements_hold", Phase.IMAGE),
+    Check("variables", "variables.none_is_harmful", Phase.IMAGE, is_light=True),
+    Check("first-use", "first_use.can_compile", Phase.IMAGE, is_light=True),
+    Check("lock", "packages.installed_set_is_locked", Phase.IMAGE, is_light=True),
+    Check("requirements", "packages.requirements_hold", Phase.IMAGE, is_light=True),
     Check("shadowing", "imports.nothing_shadowed", Phase.IMAGE),
-    Check("seal", "packages.seal_holds", Phase.IMAGE),
+    Check("seal", "packages.seal_holds", Phase.IMAGE, is_light=True),
     Check("gpu-devices", "gpu.devices_match", Phase.GPU),
     Check("gpu-matmul", "gpu.matmul", Phase.GPU),
     Check("gpu-triton", "gpu.triton_launch", Phase.GPU),

@@ -1,4 +1,4 @@
-"""Runs checks side by side, each in its own process, and gathers the report."""
+"""Runs checks side by side, in processes of their own, and gathers the report."""
 
 from __future__ import annotations
 
@@ -148,11 +148,15 @@ class _Launcher:
 
     def run_side_by_side(self, checks: list[Check]) -> list[Result]:
         """Run several checks at once, and return their results in order."""
-        results = []
+        wanted = [check for check in checks if check.id not in self.skip]
+        groups = [[check] for check in wanted if not check.is_light]
+        if light := [check for check in wanted if check.is_light]:
+            groups.append(light)
+        results_by_id = {check.id: _skipped(check) for check in checks}
         with ThreadPoolExecutor(min(usable_cpus(), MOST_AT_ONCE)) as pool:
-            for batch in pool.map(self.run, checks):
-                results += batch
-        return results
+            for of_group in pool.map(self._run_together, groups):
+                results_by_id |= of_group
+        return [result for check in checks for result in results_by_id[check.id]]
 
     def run_on_gpu(self, checks: list[Check]) -> list[Result]:
         """Run checks one at a time. Once `gpu-devices` has failed, the rest do not run."""
@@ -171,17 +175,26 @@ class _Launcher:
         """Run one check, unless it is skipped. Each of the results has an id."""
         if check.id in self.skip:
             return _skipped(check)
-        command = ProbeCommand.CHECK_ONE.value
-        arguments = [str(self.home), command, check.function, self.expected_file]
-        child = run_python(arguments, check.seconds)
+        return self._run_together([check])[check.id]
+
+    def _run_together(self, checks: list[Check]) -> dict[str, list[Result]]:
+        """Run checks in one process. If that dies, each runs alone, so that the right one fails."""
+        functions = ",".join(check.function for check in checks)
+        arguments = [str(self.home), ProbeCommand.CHECK_ONE.value, functions, self.expected_file]
+        child = run_python(arguments, checks[0].seconds)
+        if child.answer is None and len(checks) > 1:
+            return {check.id: self.run(check) for check in checks}
         if child.answer is None:
             output_tail = " | ".join(child.output[-QUOTED_LINES:])
             detail = f"the check did not finish ({child.trouble}): {output_tail}"
-            return [Result(Status.FAILED, detail, check.id)]
-        results = []
-        for status, detail, other_id, traceback in child.answer:
-            results.append(Result(Status(status), detail, other_id or check.id, traceback))
-        return results
+            return {checks[0].id: [Result(Status.FAILED, detail, checks[0].id)]}
+        results_by_id = {}
+        for check, rows in zip(checks, child.answer, strict=True):
+            results_by_id[check.id] = [
+                Result(Status(status), detail, other_id or check.id, traceback)
+                for status, detail, other_id, traceback in rows
+            ]
+        return results_by_id
 
 
 def _skipped(check: Check) -> list[Result]:
@@ -192,14 +205,18 @@ def _skipped(check: Check) -> list[Result]:
     return results
 
 
-def run_one(function: str, expected_file: str, answer_file: str) -> int:
-    """Run one check in this process, and write its results. `function` is as in the catalogue."""
+def run_one(functions: str, expected_file: str, answer_file: str) -> int:
+    """Run one group of checks in this process, and write the results of each.
+
+    `functions` are named as in the catalogue, with commas between them.
+    """
     gc.set_threshold(GC_THRESHOLD)
-    module_name, _, function_name = function.partition(".")
-    module = importlib.import_module(f"{__package__}.{module_name}")
     expected = Expected(**json.loads(Path(expected_file).read_text("utf-8")))
-    results = getattr(module, function_name)(expected)
-    if isinstance(results, Result):
-        results = [results]
-    answer_and_exit(answer_file, results)
+    answer = []
+    for function in functions.split(","):
+        module_name, _, function_name = function.partition(".")
+        module = importlib.import_module(f"{__package__}.{module_name}")
+        results = getattr(module, function_name)(expected)
+        answer.append([results] if isinstance(results, Result) else results)
+    answer_and_exit(answer_file, answer)
     return 0
