@@ -96,7 +96,7 @@ def verify_environment(
     if base:
         expected |= expected_of_base(base, list(base.protected()))
         files[BASE_FINGERPRINTS] = base.fingerprints_of(base.distributions)
-    phases = ["stack", "image"]
+    phases = ["stack", "image", "rehearsal"]
     if gpu:
         phases.append("gpu")
     request = {

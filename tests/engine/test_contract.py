@@ -1,12 +1,15 @@
 """What every engine must do: Docker with either image store, Podman, and rootless Podman 4."""
 
+import contextlib
 import json
 import os
 import re
+import shlex
 import socket
 import tarfile
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 import tomlkit
@@ -58,8 +61,20 @@ def shop(user):
             steps=steps_that_ran(first),
             tag=tag,
             registry=registry,
+            index_port=urlsplit(index.url).port,
         )
     index.close()
+
+
+@contextlib.contextmanager
+def with_recipe_keys(shop, **keys):
+    recipe = shop.project / "rocmimg.toml"
+    before = recipe.read_text()
+    recipe.write_text(tomlkit.dumps(tomlkit.parse(before).unwrap() | keys))
+    try:
+        yield
+    finally:
+        recipe.write_text(before)
 
 
 def test_build_tags_the_image_that_it_checked(user, shop):
@@ -239,3 +254,20 @@ def test_doctor_knows_the_store_and_the_folder_that_fills(user, shop):
     assert ("your own limits" in checks["rootless"]["detail"]) == (user.name == "podman4-rootless")
     folder = checks["disk"]["detail"].partition(" free in ")[2]
     assert execute(*SUDO, "find", folder, "-name", "libtorch_hip.so", "-print", "-quit").out
+
+
+def test_rehearsal_has_only_loopback_and_leaves_nothing_behind(user, shop):
+    """The build itself has the host's network, on which the index listens."""
+    script = f"""
+import socket
+with socket.create_server(("127.0.0.1", 0)) as own:
+    socket.create_connection(own.getsockname())
+assert socket.socket().connect_ex(("127.0.0.1", {shop.index_port})) != 0
+open("/left-behind", "w")
+print("rehearsed")
+"""
+    with with_recipe_keys(shop, rehearsal={"command": f"python -c {shlex.quote(script)}"}):
+        image = shop.build("-t", tag := new_tag())
+    assert {"id": "rehearsal", "status": "passed", "detail": "rehearsed"} in image["checks"]
+    assert "rehearsal" not in user.inspect(tag)["Config"]["Labels"]["io.rocmimg.not-checked"]
+    user.call("run", "--rm", "--network=none", tag, "test", "!", "-e", "/left-behind")

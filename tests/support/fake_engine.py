@@ -18,6 +18,7 @@ BASE = "registry.invalid/base:1"
 
 class FakeEngine:
     name = "docker"
+    isolates_steps = True
 
     def __init__(self, monkeypatch, folder):
         self.images = {}

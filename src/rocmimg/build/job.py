@@ -116,7 +116,7 @@ class Job:
         order = self.order
         planned = self.resolve()
         inputs = identity.planned_inputs(planned, self.said_once)
-        context = _context(planned, inputs)
+        context = self._context(planned, inputs)
         with pinned_for_build(planned.base, self.engine):
             synchronise(folder, context.files, FOLDERS)
         self._warn_if_local_base(planned, "Dockerfile")
@@ -151,7 +151,7 @@ class Job:
         """Build the image without a tag, and tag it only when every check has had its say."""
         planned = self.resolve()
         inputs = identity.planned_inputs(planned, self.said_once)
-        context = _context(planned, inputs)
+        context = self._context(planned, inputs)
         for note in (*planned.plan.warnings, *self.locks.notes(planned.plan)):
             self.progress.warn(note)
         tags = identity.tags(self.order, inputs)
@@ -159,6 +159,12 @@ class Job:
         with pinned_for_build(planned.base, self.engine):
             image, report = build_checked(runner, planned.plan, context, tags)
         return Built(self.recipe.name, self.arch, image, tags, report)
+
+    def _context(self, planned: Planned, inputs: str) -> BuildContext:
+        uv = Uv(self.order.settings, planned.plan.inventory)
+        labels = identity.image_labels(planned, inputs)
+        isolates_steps = self.engine.isolates_steps or bool(self.options.builder)
+        return render(planned.plan, planned.base, uv, labels, isolates_steps)
 
     def _command_for(self, folder: Path, secrets: Sequence[str]) -> list[str]:
         tag = f"{self.recipe.name}:{self.arch}"
@@ -175,8 +181,3 @@ class Job:
                 f"{planned.base.name} was not pulled from a registry, "
                 f"so this {what} works only where that image is."
             )
-
-
-def _context(planned: Planned, inputs: str) -> BuildContext:
-    uv = Uv(planned.order.settings, planned.plan.inventory)
-    return render(planned.plan, planned.base, uv, identity.image_labels(planned, inputs))

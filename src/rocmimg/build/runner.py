@@ -92,6 +92,12 @@ class Runner:
 
             yield build
 
+    def build_offline(self, context: BuildContext, labels: Mapping[str, str]) -> str:
+        """Build a small context with no network, and return the image's id."""
+        with storage.scratch() as folder:
+            synchronise(folder, context.files, ())
+            return self._build(BuildRequest(folder, network="none", labels=labels))
+
     def _update(self, folder: Path, files: Files) -> str | None:
         """Bring a context up to date. Return the id that it last gave, if that may be reused."""
         options = self.order.options

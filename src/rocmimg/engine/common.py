@@ -66,6 +66,8 @@ class Engine(abc.ABC):
     """A container engine, driven through its command line. `find_engine` returns one."""
 
     name: ClassVar[str]
+    #: The first release whose own builder knows `RUN --network=none`.
+    isolates_steps_from: ClassVar[tuple[int, ...]]
 
     def __init__(self, program: str, version: str) -> None:
         self.program = program
@@ -83,6 +85,12 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def read_facts(self) -> EngineFacts:
         """Ask the engine how it is set up."""
+
+    @property
+    def isolates_steps(self) -> bool:
+        """Whether one step of a build can do without the network that the others have."""
+        numbers = tuple(int(number) for number in re.findall(r"\d+", self.version))
+        return numbers >= self.isolates_steps_from
 
     def prepare_context(self, folders: Sequence[Path], progress: Progress) -> list[str]:
         """Let build steps read these folders, and return any flags that the build then needs."""

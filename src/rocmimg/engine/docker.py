@@ -58,6 +58,7 @@ class Docker(Engine):
     """Docker, with either its classic image store or containerd's."""
 
     name = "docker"
+    isolates_steps_from = (23,)
 
     @classmethod
     def connect(cls) -> Engine:

@@ -34,6 +34,7 @@ class Podman(Engine):
     """Podman, with or without root."""
 
     name = "podman"
+    isolates_steps_from = (4, 5)
 
     @classmethod
     def connect(cls) -> Engine:

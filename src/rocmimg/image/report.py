@@ -22,7 +22,7 @@ class CheckResult:
     id: str
     status: Status
     detail: str
-    #: What a failed import printed. Empty for every other result.
+    #: What a failed import or rehearsal printed. Empty for every other result.
     traceback: str = ""
 
 

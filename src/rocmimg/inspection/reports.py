@@ -13,6 +13,8 @@ from rocmimg.system import storage
 
 #: The parts of the report, one for each stage that runs checks.
 _REPORT_FILES = ("stack-checks.json", "image-checks.json")
+#: One more, if the recipe has a rehearsal.
+_REHEARSAL_FILE = "rehearsal-checks.json"
 
 
 def read_image_report(engine: Engine, image_id: str) -> Report:
@@ -20,8 +22,9 @@ def read_image_report(engine: Engine, image_id: str) -> Report:
 
     def read_parts() -> list[Any]:
         files = engine.read_folder(image_id, f"{IMAGE_STATE}/reports")
+        names = [*_REPORT_FILES, *files.keys() & {_REHEARSAL_FILE}]
         try:
-            return [json.loads(files[name]) for name in _REPORT_FILES]
+            return [json.loads(files[name]) for name in names]
         except (KeyError, ValueError) as error:
             hint = "Build it with `rocmimg build`."
             raise InputError("the image holds no check report", hint) from error

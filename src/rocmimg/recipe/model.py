@@ -12,7 +12,7 @@ from packaging.version import Version
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, StrictInt
 
 from rocmimg.probe.checks.catalogue import IDS
-from rocmimg.probe.checks.model import IMPORT_TIMEOUT
+from rocmimg.probe.checks.model import IMPORT_TIMEOUT, REHEARSAL_TIMEOUT
 from rocmimg.probe.seal import DISPLACING_VARIABLES
 from rocmimg.secrets import is_secret
 
@@ -188,6 +188,15 @@ class Smoke(Table):
     """How many GPUs it needs."""
 
 
+class Rehearsal(Table):
+    """As much of the real entry point as runs with no GPU and no network. It gates the tag."""
+
+    command: Annotated[str, _matching(r"(?s)\s*\S.*", "a command")]
+    """A bash command, run in the project's folder. Status 77 says that the rest needs a GPU."""
+    timeout: Annotated[StrictInt, Field(gt=0)] = REHEARSAL_TIMEOUT
+    """How many seconds it may take."""
+
+
 class Settings(Table):
     """The keys that an [arch.<gfx>] table can change."""
 
@@ -261,6 +270,8 @@ class Settings(Table):
     """How containers are started."""
     smoke: Smoke | None = None
     """The command behind `run --smoke`."""
+    rehearsal: Rehearsal | None = None
+    """A command that must succeed in the finished image."""
 
 
 class Recipe(Settings):

@@ -24,6 +24,7 @@ _TABLES: dict[str, type[model.Table]] = {
     "torch": model.Torch,
     "run": model.Run,
     "smoke": model.Smoke,
+    "rehearsal": model.Rehearsal,
 }
 
 
@@ -63,7 +64,7 @@ def check_part(table: RawTable, label: str, known_problems: Sequence[str] = ()) 
 
 def _may_be_inherited(details: ErrorDetails) -> bool:
     """A table may change one key of the table that it extends, and so lack the others."""
-    return details["type"] == "missing" and details["loc"][-2] in ("smoke", "torch")
+    return details["type"] == "missing" and details["loc"][-2] in ("smoke", "rehearsal", "torch")
 
 
 def _describe_errors(errors: list[ErrorDetails], table: RawTable) -> list[str]:

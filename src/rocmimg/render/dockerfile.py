@@ -34,6 +34,8 @@ from rocmimg.system.probe_runner import probe_files
 
 MARKER = RENDERED_MARKER
 FOLDERS = ("installer", "steps", "stack-checks", "state", "project")
+#: Where a stage of checks leaves its report.
+REPORTS = "/tmp/rocmimg-reports"
 
 
 def require_safe_output(folder: Path, sources: Iterable[Path]) -> None:
@@ -98,8 +100,27 @@ def render_torch_base(base: Base, torch: Resolution, index: str, uv: Uv) -> Buil
     return _gather(dockerfile, installer, [step])
 
 
-def render(plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str]) -> BuildContext:
-    """Return the context that builds and checks a plan's image."""
+def render_rehearsal(checked: Base, plan: Plan) -> BuildContext:
+    """Return a context that only rehearses an image. It is to be built with no network."""
+    dockerfile = fill_template(
+        "parts/rehearsal.j2",
+        None,
+        checked_image=checked.pinned,
+        isolates_steps=False,
+        python=plan.inventory.python,
+        state=str(IMAGE_STATE),
+        reports=REPORTS,
+    )
+    return BuildContext({"Dockerfile": dockerfile}, {})
+
+
+def render(
+    plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str], isolates_steps: bool = True
+) -> BuildContext:
+    """Return the context that builds and checks a plan's image.
+
+    `isolates_steps` says whether the engine knows `RUN --network=none`.
+    """
     inventory = plan.inventory
     # What only a shell step installs has no version to pin, but must not be denied.
     installed = dict.fromkeys(plan.recipe.replaced_by_steps, "unknown") | plan.versions
@@ -142,7 +163,9 @@ def render(plan: Plan, base: Base, uv: Uv, image_labels: Mapping[str, str]) -> B
         env=_image_env(plan, base),
         stack_checks=digest_of(stack_checks)[:16],
         state=str(IMAGE_STATE),
-        reports="/tmp/rocmimg-reports",
+        reports=REPORTS,
+        rehearses=plan.recipe.rehearsal is not None,
+        isolates_steps=isolates_steps,
         project_root=plan.project_root,
         workdir=plan.workdir,
         labels=image_labels,

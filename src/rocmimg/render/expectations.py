@@ -16,6 +16,7 @@ from rocmimg.project.findings import Action
 from rocmimg.project.rules import RequirementRules
 from rocmimg.seal import constraints
 from rocmimg.seal.files import Seal
+from rocmimg.secrets import without_credentials
 
 
 def stored(expected: Expected, inventory: Inventory) -> bytes:
@@ -47,6 +48,9 @@ def for_image(plan: Plan, notice: str | None, seal: Seal) -> Expected:
     unlocked = [name for name in recipe.replaced_by_steps if name not in plan.versions]
     from_source = [package.name for package in plan.from_source]
     expected = for_stack_checks(plan, notice)
+    if recipe.rehearsal:
+        expected.rehearsal = without_credentials(recipe.rehearsal.command)
+        expected.rehearsal_timeout = recipe.rehearsal.timeout
     return replace(
         expected,
         is_image=True,

@@ -14,6 +14,8 @@ class Phase(Word):
     STACK = "stack"
     #: After the last step.
     IMAGE = "image"
+    #: In the finished image, with no GPU and no network.
+    REHEARSAL = "rehearsal"
     #: Only on request.
     GPU = "gpu"
 
@@ -55,6 +57,7 @@ CHECKS = (
     Check("requirements", "packages.requirements_hold", Phase.IMAGE, is_light=True),
     Check("shadowing", "imports.nothing_shadowed", Phase.IMAGE),
     Check("seal", "packages.seal_holds", Phase.IMAGE, is_light=True),
+    Check("rehearsal", "rehearsal.command_succeeds", Phase.REHEARSAL, seconds=None),
     Check("gpu-devices", "gpu.devices_match", Phase.GPU),
     Check("gpu-matmul", "gpu.matmul", Phase.GPU),
     Check("gpu-triton", "gpu.triton_launch", Phase.GPU),

@@ -17,6 +17,7 @@ from .runner import ReportJson, run_phases, stored_expectations
 TITLES = {
     Phase.STACK: "Checking torch, Triton and flash-attn",
     Phase.IMAGE: "Checking files, packages and imports",
+    Phase.REHEARSAL: "Rehearsing",
 }
 #: Only the Dockerfile passes these, so the help leaves them out.
 BUILD_OPTIONS = ("--phase", "--state", "--reports", "--inputs")
@@ -64,9 +65,7 @@ def _make_parser() -> argparse.ArgumentParser:
 def _chosen_phases(options: argparse.Namespace) -> list[str]:
     if options.phase:
         return [options.phase]
-    if options.gpu:
-        return [Phase.STACK, Phase.IMAGE, Phase.GPU]
-    return [Phase.STACK, Phase.IMAGE]
+    return [phase for phase in Phase if options.gpu or phase is not Phase.GPU]
 
 
 def _write_reports(folder: Path, phase: str, report: ReportJson) -> None:

@@ -15,14 +15,10 @@ from ..evidence import library_stem
 from ..vocabulary import Status
 from .catalogue import HIP_RUNTIME
 from .model import MAX_ERROR_LENGTH, Expected, Result, first_few
-from .process import ChildExit, run_python
+from .process import ERROR_LINE, TRACEBACK_LINES, ChildExit, run_python
 
-#: How much of each failed import's output a report holds.
-TRACEBACK_LINES = 60
 IMPORTS_PER_CPU = 2
 MOST_IMPORTS_AT_ONCE = 8
-#: The line of a traceback that names the exception.
-ERROR_LINE = re.compile(r"[\w.]+(Error|Exception)\b")
 #: A line of a traceback that names a file.
 FRAME_LINE = re.compile(r'\s+File "(/.+?)"')
 #: Imports a `module` or a `module:attribute`, and answers with the libraries that are then loaded.

@@ -15,6 +15,7 @@ FORMAT = 1
 #: How many characters of an exception a report quotes.
 MAX_ERROR_LENGTH = 400
 IMPORT_TIMEOUT = 300
+REHEARSAL_TIMEOUT = 900
 
 
 @dataclass
@@ -53,6 +54,9 @@ class Expected:
     gpu_imports: list[str] = field(default_factory=list)
     #: How many seconds each import may take.
     import_timeout: int = IMPORT_TIMEOUT
+    #: The recipe's rehearsal, as a bash script, and how many seconds it may take.
+    rehearsal: str | None = None
+    rehearsal_timeout: int = REHEARSAL_TIMEOUT
     #: The CUDA-only packages that the recipe allows, each with its reason.
     allow_cuda: dict[str, str] = field(default_factory=dict)
     needs_flash_attn: bool = False
@@ -93,7 +97,7 @@ class Result(NamedTuple):
     detail: str
     #: A check sets this only when it reports for another one. The runner fills in the rest.
     id: str = ""
-    #: What a failed import printed, on several lines.
+    #: What a failed import or rehearsal printed, on several lines.
     traceback: str = ""
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,8 +13,14 @@ import tempfile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from ..evidence import ProbeRules
+
 #: How much of the end of a process's output is kept.
 KEPT_OUTPUT_BYTES = 20_000
+#: How much of a failed process's output a report holds.
+TRACEBACK_LINES = 60
+#: The line of a traceback that names the exception.
+ERROR_LINE = re.compile(r"[\w.]+(Error|Exception)\b")
 
 
 class ChildExit(NamedTuple):
@@ -25,7 +32,22 @@ class ChildExit(NamedTuple):
     trouble: str
     #: The last lines that it printed.
     output: list[str]
-    timed_out: bool = False
+    #: Its exit status, or None if time ran out.
+    status: int | None
+
+    @property
+    def timed_out(self) -> bool:
+        """Whether it was killed at its time limit."""
+        return self.status is None
+
+    def lacks_a_gpu(self, rules: ProbeRules) -> bool:
+        """Say whether it failed with an error that only means that there is no GPU."""
+        if self.status in (0, None):
+            return False
+        # A library may log such words and carry on, so only the last error counts.
+        errors = [line for line in self.output if ERROR_LINE.match(line)]
+        last_error = "".join((errors or self.output)[-1:])
+        return any(words in last_error for words in rules["no_gpu_messages"])
 
 
 def run_python(
@@ -36,15 +58,24 @@ def run_python(
     The process gets the path for its answer as a last argument, since libraries print what they
     like.
     """
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryDirectory() as scratch:
         answer_file = Path(scratch, "answer.json")
+        ended = run_program([python, *arguments, str(answer_file)], seconds)
+        if ended.status == 0 and answer_file.exists():
+            return ended._replace(answer=json.loads(answer_file.read_text("utf-8")), trouble="")
+        return ended
+
+
+def run_program(command: list[str], seconds: float | None) -> ChildExit:
+    """Run a program with a time limit, and say how it ended. It gives no answer."""
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         # A cached kernel would prove nothing about this image.
         empty_caches = {
             "TRITON_CACHE_DIR": f"{scratch}/triton",
             "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor",
         }
         process = subprocess.Popen(
-            [python, *arguments, str(answer_file)],
+            command,
             env=os.environ | empty_caches,
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -52,10 +83,7 @@ def run_python(
             start_new_session=True,
         )
         status = _wait_and_kill_group(process, seconds)
-        output = _last_lines(log)
-        if status == 0 and answer_file.exists():
-            return ChildExit(json.loads(answer_file.read_text("utf-8")), "", output)
-        return ChildExit(None, _trouble(status, seconds), output, timed_out=status is None)
+        return ChildExit(None, _trouble(status, seconds), _last_lines(log), status)
 
 
 def _wait_and_kill_group(process: subprocess.Popen[bytes], seconds: float | None) -> int | None:

@@ -9,7 +9,6 @@ from ..dists import Dist, installed
 from ..vocabulary import Status
 from .imports import import_each, judge_imports
 from .model import Expected, Result, first_few
-from .process import ChildExit
 
 FIX = "Add what it lacks to the recipe; if the import needs a GPU, list it in `gpu-imports`."
 
@@ -34,7 +33,7 @@ def own_packages_import(expected: Expected) -> list[Result]:
     if not attempts:
         return []
 
-    need_a_gpu = [name for name, attempt in attempts.items() if _lacks_a_gpu(attempt, expected)]
+    need_a_gpu = [name for name, attempt in attempts.items() if attempt.lacks_a_gpu(expected.rules)]
     for name in need_a_gpu:
         del attempts[name]
     result = judge_imports(attempts, FIX)
@@ -55,10 +54,3 @@ def _packages_of(dist: Dist) -> list[str]:
         if spec and spec.origin and spec.submodule_search_locations:
             packages.append(name)
     return packages
-
-
-def _lacks_a_gpu(attempt: ChildExit, expected: Expected) -> bool:
-    if attempt.answer is not None:
-        return False
-    last_line = "".join(attempt.output[-1:])
-    return any(words in last_line for words in expected.rules["no_gpu_messages"])

@@ -113,7 +113,7 @@ def run_phases(home: Path, expected: Expected, phases: Collection[str]) -> Repor
     cpu_checks = []
     gpu_checks = []
     for check in CHECKS:
-        if check.phase not in phases:
+        if check.phase not in phases or (check.phase is Phase.REHEARSAL and not expected.rehearsal):
             continue
         if check.phase is Phase.GPU:
             gpu_checks.append(check)

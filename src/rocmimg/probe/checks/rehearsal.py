@@ -1,0 +1,52 @@
+"""Runs the recipe's rehearsal: as much of the real entry point as a CPU allows."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ..vocabulary import Status
+from .model import MAX_ERROR_LENGTH, Expected, Result
+from .process import ERROR_LINE, TRACEBACK_LINES, ChildExit, run_program
+
+#: With this status a rehearsal says that it cannot go on without a GPU.
+NEEDS_A_GPU = 77
+GPU_DEVICE = "/dev/kfd"
+#: The kernel's lists of what is set up for IPv4 and IPv6, and the column that names the interface.
+INTERFACE_COLUMNS = {"/proc/net/route": 0, "/proc/net/if_inet6": 5}
+
+
+def command_succeeds(expected: Expected) -> Result:
+    """Run the rehearsal, unless a GPU or a network would make it prove something else."""
+    assert expected.rehearsal
+    if os.path.exists(GPU_DEVICE) or _has_network():
+        detail = "it needs a container with no GPU and no network, which `rocmimg verify` makes"
+        return Result(Status.NOT_CHECKED, detail)
+    command = ["bash", "-euo", "pipefail", "-c", expected.rehearsal]
+    return _judge(run_program(command, expected.rehearsal_timeout), expected)
+
+
+def _has_network() -> bool:
+    interfaces: set[str] = set()
+    for file, column in INTERFACE_COLUMNS.items():
+        if os.path.exists(file):
+            interfaces.update(line.split()[column] for line in Path(file).read_text().splitlines())
+    return bool(interfaces - {"Iface", "lo"})  # the first is a heading
+
+
+def _judge(ended: ChildExit, expected: Expected) -> Result:
+    last_line = "".join(ended.output[-1:])[:MAX_ERROR_LENGTH]
+    if ended.status == 0:
+        return Result(Status.PASSED, last_line or "the command succeeded")
+
+    printed = "\n".join(ended.output[-TRACEBACK_LINES:])
+    if ended.timed_out:
+        fix = "If it is only slow, raise `timeout` in the recipe's [rehearsal]."
+        return Result(Status.FAILED, f"the command {ended.trouble}. {fix}", traceback=printed)
+    errors = [line[:MAX_ERROR_LENGTH] for line in ended.output if ERROR_LINE.match(line)]
+    cause = errors[-1] if errors else last_line
+    if ended.status == NEEDS_A_GPU or ended.lacks_a_gpu(expected.rules):
+        detail = f"it stopped where a GPU is needed: {cause}"
+        return Result(Status.NOT_CHECKED, detail, traceback=printed)
+    fix = "`rocmimg build --keep-failed` keeps the image to try it in."
+    return Result(Status.FAILED, f"{cause} ({ended.trouble}). {fix}".lstrip(), traceback=printed)
