@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import pytest
 import tomlkit
 
-from tests.support.containers import execute, new_tag
+from tests.support.containers import execute, kept_shell, new_tag
 from tests.support.engines import TINY_FLAGS
 from tests.support.packages import Index, project_files, write_files
 from tests.support.registry import real_registry
@@ -271,3 +271,20 @@ print("rehearsed")
     assert {"id": "rehearsal", "status": "passed", "detail": "rehearsed"} in image["checks"]
     assert "rehearsal" not in user.inspect(tag)["Config"]["Labels"]["io.rocmimg.not-checked"]
     user.call("run", "--rm", "--network=none", tag, "test", "!", "-e", "/left-behind")
+
+
+def test_kept_step_has_its_mounts_variables_and_secrets(user, shop):
+    """The step mounts the stage with the project's build requirements."""
+    variables = {"FLAVOUR": "mint", "HUB_TOKEN": "not-in-any-layer"}
+    hook = write_files(shop.project, {"on_build.py": "raise SystemExit('on fire')"}) / "on_build.py"
+    try:
+        with with_recipe_keys(shop, **{"build-env": variables}):
+            ran = shop.rocmimg("build", "--keep-failed", status=1)
+    finally:
+        hook.unlink()
+    shell, again = kept_shell(ran)
+    script = f"echo $FLAVOUR $HUB_TOKEN $GPU_ARCHS; ls /run/rocmimg/tools; {again}"
+    inside = user.execute(*shell, "-c", script, status=1)
+    assert inside.out.startswith(f"mint not-in-any-layer gfx942\n{shop.name}\n")
+    assert "on fire" in inside.err
+    assert "not-in-any-layer" not in ran.out + ran.err

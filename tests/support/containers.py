@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import ssl
 import subprocess
 import sys
@@ -155,6 +156,12 @@ def derive(image, *instructions, files=None, engine="docker"):
         ]
         docker("build", *options, "-t", name := new_tag(), folder, engine=engine)
     return name
+
+
+def kept_shell(ran):
+    """The two commands that `--keep-failed` printed. The first no longer asks for a terminal."""
+    *_, shell, _, again = ran.json["images"][0]["error"]["hint"].splitlines()
+    return [word for word in shlex.split(shell) if word != "-it"], again
 
 
 def only(*ids):

@@ -10,7 +10,7 @@ from pathlib import Path
 from rocmimg.engine import Engine
 from rocmimg.errors import BuildError, RocmimgError, ServiceError
 from rocmimg.image.report import CheckFailedError, CheckResult, Report
-from rocmimg.probe.protocol import ERROR_MARK, STEP_MARK
+from rocmimg.probe.protocol import ERROR_MARK, FAILED_STAGE_MARK, STEP_MARK
 from rocmimg.probe.vocabulary import Status
 
 LINES_SHOWN = 25
@@ -69,6 +69,14 @@ def diagnose(output: Sequence[str], engine: Engine, log: Path) -> RocmimgError:
         hint = f"Check the builder and its access to the registry. {see_log}"
         return ServiceError(f"{cause}\n{excerpt}", hint)
     return _failure(cause, excerpt, see_log)
+
+
+def failed_stage(output: Sequence[str]) -> str | None:
+    """Return the stage in which one of our steps or checks failed, if one did."""
+    for line in map(_Line.parse, output):
+        if line.text.startswith(FAILED_STAGE_MARK):
+            return line.text.removeprefix(FAILED_STAGE_MARK).strip()
+    return None
 
 
 def _report_in(lines: list[_Line]) -> Report:

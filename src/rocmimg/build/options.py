@@ -36,6 +36,8 @@ class Options:
     skip_published: bool = False
     #: Publish only the immutable tag, for a registry in which no tag may move.
     no_moving_tag: bool = False
+    #: Keep the state before a step or a check that fails.
+    keep_failed: bool = False
 
     @property
     def remote_tags(self) -> list[str]:

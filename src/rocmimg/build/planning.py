@@ -8,6 +8,7 @@ from rocmimg.build.locks import Locks
 from rocmimg.build.order import Order
 from rocmimg.build.runner import Runner
 from rocmimg.engine import Engine
+from rocmimg.image import labels
 from rocmimg.image.base import Base
 from rocmimg.inspection.base import current_digest, obtain_base, pinned_for_build
 from rocmimg.inspection.environments import ImageEnvironment
@@ -40,6 +41,7 @@ def plan_order(order: Order, locks: Locks, engine: Engine, progress: Progress) -
     if digest is None and order.options.upgrade:
         digest = current_digest(engine, order.base_name, progress)
     base = obtain_base(engine, order.base_name, progress, digest)
+    labels.refuse_failed_build(base.image.labels)
     environment = ImageEnvironment(engine, base.image, order.base_name)
     locked_base = base.locked(locks.committed.base if locks.committed else None)
     facts = BaseFacts(locked_base, take_inventory(environment, progress))

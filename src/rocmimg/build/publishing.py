@@ -48,6 +48,7 @@ def push(
     Return the names under which it is now published.
     """
     image = engine.require(name)
+    labels.refuse_failed_build(image.labels)
     if labels.INPUTS not in image.labels:
         hint = "Use `rocmimg verify`, and the engine's own push."
         raise InputError(f"rocmimg did not build {name}", hint)

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocmimg.build.diagnosis import diagnose
+from rocmimg.build.diagnosis import diagnose, failed_stage
+from rocmimg.build.keeping import keep_failed
 from rocmimg.build.order import Order
 from rocmimg.build.secret_files import write_secret_files
 from rocmimg.engine import BuildRequest, Engine
@@ -129,4 +130,9 @@ class Runner:
             try:
                 return self.engine.build(request, note)
             except BuildError:
-                raise diagnose(lines, self.engine, log_path(self.order)) from None
+                error = diagnose(lines, self.engine, log_path(self.order))
+            if self.order.options.keep_failed:
+                self.progress.step("Keeping the state before the failure")
+                kept = keep_failed(self.engine, self.order, request, failed_stage(lines), note)
+                error.hint += f"\n{kept}"
+            raise error

@@ -1,5 +1,11 @@
 """The labels on our images."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from rocmimg.errors import InputError
+
 #: The value of the `FORMAT` label.
 FORMAT_VERSION = 1
 
@@ -16,6 +22,17 @@ LAUNCH = "io.rocmimg.launch"
 NOT_CHECKED = "io.rocmimg.not-checked"
 #: "true" if the source was a working folder that differed from its commit, or else "false".
 DIRTY = "io.rocmimg.dirty"
+#: Set on what `--keep-failed` keeps, to the stage that failed. Such an image was never checked.
+FAILED_STAGE = "io.rocmimg.failed-stage"
 SKIPPED = "io.rocmimg.skipped"
 #: Any base may carry this text. Images inherit it, and every report repeats it.
 NOTICE = "io.rocmimg.notice"
+
+
+def refuse_failed_build(found: Mapping[str, str]) -> None:
+    """Refuse an image with these labels if `--keep-failed` made it, whatever its name is now."""
+    if stage := found.get(FAILED_STAGE):
+        message = f"this image was kept from a build that failed at {stage}, and is not checked"
+        raise InputError(
+            message, "Open it with the command that the build printed, or build again."
+        )

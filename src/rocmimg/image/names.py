@@ -24,6 +24,11 @@ def local_name(name: str, arch: str) -> str:
     return f"localhost/rocmimg/{name}:{arch}"
 
 
+def failed_name(name: str, arch: str) -> str:
+    """Return the name for what is kept of a failed build. No command looks for an image there."""
+    return f"localhost/rocmimg-failed/{name}:{arch}"
+
+
 def moving_name(registry: str, name: str, arch: str) -> Reference:
     """Return the name under which a registry has the newest image for an arch."""
     return Reference.parse(f"{registry}/{name}:{arch}")

@@ -40,7 +40,8 @@ class Launch:
 
     @classmethod
     def from_labels(cls, found: Mapping[str, str]) -> Launch:
-        """Read an image's labels, refusing those that are damaged or from a newer rocmimg."""
+        """Read an image's labels, refusing those of a failed build or of a newer rocmimg."""
+        labels.refuse_failed_build(found)
         try:
             refuse_newer(int(found.get(labels.FORMAT, 1)), labels.FORMAT_VERSION, "the image")
             tables = json.loads(found.get(labels.LAUNCH, "{}"))

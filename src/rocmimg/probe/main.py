@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .protocol import ERROR_MARK, STEP_MARK, ProbeCommand
+from .protocol import ERROR_MARK, FAILED_STAGE_MARK, STEP_MARK, ProbeCommand
 
 
 def main(home: Path) -> int:
@@ -26,6 +26,10 @@ def main(home: Path) -> int:
     command, *arguments = sys.argv[1:]
     if command == ProbeCommand.STEP:
         return _step(Path(arguments[0]))
+    if command == ProbeCommand.STEP_SHELL:
+        from .steps import open_shell
+
+        open_shell(Path(arguments[0]), arguments[1:])
     if command in (ProbeCommand.CHECK, ProbeCommand.CHECK_ONE):
         from .checks import command_line, runner
 
@@ -48,6 +52,7 @@ def _step(folder: Path) -> int:
         run_step(folder, spec)
     except StepError as error:
         print(f"{ERROR_MARK}{error}", file=sys.stderr)
+        print(FAILED_STAGE_MARK + spec["stage"], file=sys.stderr)
         return 1
     return 0
 

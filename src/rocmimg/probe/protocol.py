@@ -8,6 +8,8 @@ from .vocabulary import Word
 STEP_MARK = "rocmimg-step: "
 #: Likewise for a line that says why a step failed.
 ERROR_MARK = "rocmimg-error: "
+#: Likewise for a line that names the stage which failed.
+FAILED_STAGE_MARK = "rocmimg-failed-stage: "
 #: In step.json, an object with this key stands for a text that comes through the build's secret.
 SECRET_REFERENCE = "rocmimg-secret"
 
@@ -15,8 +17,9 @@ SECRET_REFERENCE = "rocmimg-secret"
 class ProbeCommand(Word):
     """The probe's first argument."""
 
-    # These three take further arguments.
+    # These four take further arguments.
     STEP = "step"
+    STEP_SHELL = "step-shell"
     CHECK = "check"
     CHECK_ONE = "check-one"
     # The rest read request.json, and print an answer.

@@ -17,7 +17,7 @@ import zipfile
 from collections.abc import Collection, Mapping
 from email.parser import HeaderParser
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from . import seal
 from .backend import built_metadata, call_hook
@@ -53,9 +53,7 @@ def run_step(folder: Path, spec: Mapping[str, Any]) -> None:
     """
     title = spec["title"]
     rules = spec["rules"]
-    settings = {}
-    if SETTINGS_SECRET.is_file():
-        settings = json.loads(SETTINGS_SECRET.read_text("utf-8"))
+    settings = _read_settings()
     spec = _with_secrets(spec, settings.get("values", {}), title)
     actions = StepActions(folder, rules, _step_environment(settings, spec["env"]))
     watched = _stamps_by_package(spec["watch"], rules)
@@ -76,6 +74,25 @@ def run_step(folder: Path, spec: Mapping[str, Any]) -> None:
                 f"{name}, such as {min(changed)}. Stop it from installing packages by itself, "
                 f'or declare `replaces = ["{name}"]`.'
             )
+
+
+def open_shell(folder: Path, arguments: list[str]) -> NoReturn:
+    """Become a bash that has the variables of the step whose inputs are in `folder`."""
+    spec = json.loads((folder / "step.json").read_text("utf-8"))
+    settings = _read_settings()
+    spec = _with_secrets(spec, settings.get("values", {}), spec["title"])
+    env = _step_environment(settings, spec["env"])
+    for action in spec["actions"]:
+        if action["do"] == "build":
+            env |= action["with"]["package"]["env"]
+    os.execvpe("bash", ["bash", *arguments], env)
+
+
+def _read_settings() -> dict[str, Any]:
+    if not SETTINGS_SECRET.is_file():
+        return {}
+    settings: dict[str, Any] = json.loads(SETTINGS_SECRET.read_text("utf-8"))
+    return settings
 
 
 def _with_secrets(value: Any, secrets: Mapping[str, str], title: str) -> Any:

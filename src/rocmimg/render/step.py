@@ -91,6 +91,7 @@ class Step:
     @cached_property
     def _concealed(self) -> _Concealed:
         description = {
+            "stage": self.stage,
             "title": self.title,
             "actions": self.actions,
             "env": self.env,

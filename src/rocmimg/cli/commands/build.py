@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 @click.option(
     "--skip-published", is_flag=True, help="Skip what the registry already has, without pushing."
 )
+@click.option(
+    "--keep-failed", is_flag=True, help="Keep the state before a failure, to open a shell in."
+)
 @click.option("--builder", metavar="NAME", help="The buildx builder to use.")
 @click.option(
     "--cache-from", multiple=True, metavar="CACHE", help="Passed to the engine. Repeatable."

@@ -6,7 +6,7 @@ import argparse
 import json
 from pathlib import Path
 
-from ..protocol import STEP_MARK
+from ..protocol import FAILED_STAGE_MARK, STEP_MARK
 from ..sbom import bill_of_materials
 from ..vocabulary import Status
 from .catalogue import IDS, Phase
@@ -46,9 +46,11 @@ def main(home: Path, arguments: list[str]) -> int:
         print(json.dumps(report, indent=2))
     else:
         _print_report(report)
-    if any(check["status"] == Status.FAILED for check in report["checks"]):
-        return 1
-    return 0
+    if not any(check["status"] == Status.FAILED for check in report["checks"]):
+        return 0
+    if options.reports:
+        print(f"{FAILED_STAGE_MARK}{options.phase}-checks")
+    return 1
 
 
 def _make_parser() -> argparse.ArgumentParser:
