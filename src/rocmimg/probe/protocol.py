@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from .vocabulary import Word
 
 #: Starts a line that says what is being done, for the host to find in a build log.
@@ -12,6 +14,10 @@ ERROR_MARK = "rocmimg-error: "
 FAILED_STAGE_MARK = "rocmimg-failed-stage: "
 #: In step.json, an object with this key stands for a text that comes through the build's secret.
 SECRET_REFERENCE = "rocmimg-secret"
+#: Where the stage before the project leaves its findings. They are not copied into the image.
+FINDINGS = Path("/tmp/rocmimg-findings")
+#: Where a stage of checks sees what the one before it found.
+EARLIER = Path("/run/rocmimg/earlier")
 
 
 class ProbeCommand(Word):

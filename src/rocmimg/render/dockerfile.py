@@ -19,6 +19,7 @@ from rocmimg.plan.lock import Resolution
 from rocmimg.plan.model import Plan
 from rocmimg.plan.uv import Uv
 from rocmimg.probe.checks.runner import EXPECTED
+from rocmimg.probe.protocol import EARLIER, FINDINGS
 from rocmimg.probe.seal import IMAGE_STATE
 from rocmimg.render import expectations
 from rocmimg.render.context import BuildContext, Files, digest_of, under
@@ -139,10 +140,8 @@ def render(
 
     notice = base.image.labels.get(labels.NOTICE)
     probe = under("probe", probe_files(checks=True))
-    stack_checks: Files = {
-        **probe,
-        EXPECTED: expectations.stored(expectations.for_stack_checks(plan, notice), inventory),
-    }
+    expected_early = expectations.for_stack_checks(plan, notice)
+    stack_checks: Files = {**probe, EXPECTED: expectations.stored(expected_early, inventory)}
     state: Files = {
         **probe,
         EXPECTED: expectations.stored(expectations.for_image(plan, notice, seal), inventory),
@@ -164,6 +163,9 @@ def render(
         stack_checks=digest_of(stack_checks)[:16],
         state=str(IMAGE_STATE),
         reports=REPORTS,
+        findings=str(FINDINGS),
+        earlier=str(EARLIER),
+        asks_the_base=expectations.asks_the_base(expected_early),
         rehearses=plan.recipe.rehearsal is not None,
         isolates_steps=isolates_steps,
         project_root=plan.project_root,

@@ -25,17 +25,38 @@ def stored(expected: Expected, inventory: Inventory) -> bytes:
 
 
 def for_stack_checks(plan: Plan, notice: str | None) -> Expected:
-    """Return what the slow checks read, and no more, so that nothing else runs them again."""
-    built = [component.name for component in plan.components]
-    stack_checks = [check.id for check in CHECKS if check.phase is Phase.STACK]
+    """Return what is read before the project is added, and no more, so that it stays cached."""
+    recipe = plan.recipe
+    components = [component.name for component in plan.components]
+    from_source = [package.name for package in plan.from_source]
+    required = _direct_requirements(plan)
+    kernel_packages = load_policy().protected.kernel_libraries.keys() & plan.versions.keys()
+    early_checks = [
+        check.id for check in CHECKS if check.phase is Phase.STACK or check.starts_early
+    ]
     return Expected(
         rules=load_policy().probe_rules,
         arch=plan.arch,
         notice=notice,
-        built=built,
-        needs_flash_attn=plan.recipe.flash_attn in ("triton", "base") or "flash-attn" in built,
-        skip=[name for name in stack_checks if name in plan.recipe.skip_checks],
+        protected=sorted({*plan.protected, *recipe.replaced_by_steps}),
+        base=plan.inventory.versions,
+        built=[*components, *from_source, *_unlocked(plan)],
+        needed=sorted(plan.needs.root_names.intersection(plan.protected)),
+        dependencies=sorted({*required, *kernel_packages}.difference(_checked_apart())),
+        essential=_essential(plan, required),
+        gpu_imports=recipe.gpu_imports,
+        import_timeout=recipe.import_timeout,
+        allow_cuda=recipe.allow_cuda,
+        needs_flash_attn=recipe.flash_attn in ("triton", "base") or "flash-attn" in components,
+        skip=[name for name in early_checks if name in recipe.skip_checks],
     )
+
+
+def asks_the_base(expected: Expected) -> bool:
+    """Say whether the checks need to know what the untouched base can import."""
+    if "dependency-imports" in expected.skip:
+        return False
+    return any(name in (expected.base or {}) for name in expected.dependencies)
 
 
 def for_image(plan: Plan, notice: str | None, seal: Seal) -> Expected:
@@ -45,8 +66,6 @@ def for_image(plan: Plan, notice: str | None, seal: Seal) -> Expected:
     if alias := constraints.alias_version(plan.versions):
         locked[constraints.ALIAS] = alias
     locked |= dict.fromkeys(plan.needs.local)
-    unlocked = [name for name in recipe.replaced_by_steps if name not in plan.versions]
-    from_source = [package.name for package in plan.from_source]
     expected = for_stack_checks(plan, notice)
     if recipe.rehearsal:
         expected.rehearsal = without_credentials(recipe.rehearsal.command)
@@ -55,21 +74,41 @@ def for_image(plan: Plan, notice: str | None, seal: Seal) -> Expected:
         expected,
         is_image=True,
         locked=locked,
-        unlocked=unlocked,
-        protected=sorted({*plan.protected, *recipe.replaced_by_steps}),
-        base=plan.inventory.versions,
-        built=[*expected.built, *from_source, *plan.needs.local, *unlocked],
+        unlocked=_unlocked(plan),
+        built=[*expected.built, *plan.needs.local],
         inherited_breaks=[[item.package, item.needs] for item in plan.inventory.breaks],
         declared_breaks=[list(pair) for pair in sorted(_declared_breaks(plan))],
         project=sorted(plan.needs.local),
-        needed=sorted(plan.needs.root_names.intersection(plan.protected)),
         imports=recipe.imports,
-        gpu_imports=recipe.gpu_imports,
-        import_timeout=recipe.import_timeout,
-        allow_cuda=recipe.allow_cuda,
         skip=recipe.skip_checks,
         seal=seal.expected,
     )
+
+
+def _unlocked(plan: Plan) -> list[str]:
+    return [name for name in plan.recipe.replaced_by_steps if name not in plan.versions]
+
+
+def _direct_requirements(plan: Plan) -> set[str]:
+    return plan.needs.root_names.intersection(plan.versions)
+
+
+def _checked_apart() -> list[str]:
+    """Return the packages whose imports have checks of their own."""
+    return ["torch", *load_policy().triton_names]
+
+
+def _essential(plan: Plan, required: set[str]) -> list[str]:
+    """Return the requirements that must import.
+
+    A recipe with `imports` has said what training needs. One that leaves a package's dependencies
+    out, or allows its CUDA build, knows that parts of it will not work.
+    """
+    recipe = plan.recipe
+    if recipe.imports:
+        return []
+    rules = RequirementRules(recipe, markers=plan.inventory.markers)
+    return sorted(required.difference(rules.no_deps, recipe.allow_cuda))
 
 
 def _declared_breaks(plan: Plan) -> set[tuple[str, str]]:

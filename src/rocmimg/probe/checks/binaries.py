@@ -13,21 +13,28 @@ TargetsByPiece = dict[str, list[str] | None]
 
 
 def no_cuda_packages(expected: Expected) -> Result:
-    """Check that no package which was added to the base is for CUDA only."""
+    """Check that no package which was added to the base is for CUDA only.
+
+    A protected one of the base only warns here. It fails `dependency-imports` if it is needed.
+    """
     problems = []
     tolerated = []
+    inherited = []
     examined = 0
     for name, dist in installed().items():
-        if not expected.is_added(dist) or name in expected.rules["cuda_allowed"]:
+        is_added = expected.is_added(dist)
+        if name in expected.rules["cuda_allowed"] or not (is_added or expected.protects(dist)):
             continue
-        examined += 1
-        reason = _why_cuda_only(dist, expected.rules)
+        examined += is_added
+        reason = why_cuda_only(dist, expected.rules)
         if reason is None:
             continue
         if name in expected.allow_cuda:
             tolerated.append(f"{dist} ({expected.allow_cuda[name]})")
-        else:
+        elif is_added:
             problems.append(f"{dist} ({reason})")
+        else:
+            inherited.append(f"{dist} ({reason})")
 
     if problems:
         fix = (
@@ -38,11 +45,13 @@ def no_cuda_packages(expected: Expected) -> Result:
     if tolerated:
         detail = f"CUDA-only, allowed by the recipe: {first_few(tolerated, limit=10)}"
         return Result(Status.WARNING, detail)
+    if inherited:
+        return Result(Status.WARNING, f"the base has CUDA builds of {first_few(inherited)}")
     which = "installed" if expected.base is None else "added"
     return Result(Status.PASSED, f"none of {examined} {which} packages is CUDA-only")
 
 
-def _why_cuda_only(dist: Dist, rules: ProbeRules) -> str | None:
+def why_cuda_only(dist: Dist, rules: ProbeRules) -> str | None:
     """Return what shows that a package is for CUDA only, or None if nothing does."""
     evidence = gather(dist.files(), rules)
     if evidence.rocm:

@@ -31,6 +31,8 @@ class Check(NamedTuple):
     seconds: int | None = 600
     #: Whether it only reads a little. Those share one process, since starting one costs more.
     is_light: bool = False
+    #: Whether a build does its work before the project is added. See memory.py.
+    starts_early: bool = False
 
 
 # The slowest come first in each phase, so that running side by side ends early.
@@ -44,8 +46,9 @@ CHECKS = (
     Check("triton-host", "stack.triton_host_module_builds", Phase.STACK),
     Check("imports", "imports.modules_import", Phase.IMAGE, seconds=None),
     Check("project-imports", "project.own_packages_import", Phase.IMAGE, seconds=None),
+    Check("dependency-imports", "dependencies.each_imports", Phase.IMAGE, None, starts_early=True),
     Check("protected-files", "files.protected_files_unchanged", Phase.IMAGE, seconds=3600),
-    Check("native-libraries", "native.libraries_load", Phase.IMAGE),
+    Check("native-libraries", "native.libraries_load", Phase.IMAGE, starts_early=True),
     Check("ownership", "files.one_owner_each", Phase.IMAGE, is_light=True),
     Check("cuda-packages", "binaries.no_cuda_packages", Phase.IMAGE, is_light=True),
     Check("gfx-code", "binaries.code_for_arch", Phase.IMAGE, is_light=True),

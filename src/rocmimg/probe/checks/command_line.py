@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import argparse
 import json
+import shutil
 from pathlib import Path
 
-from ..protocol import FAILED_STAGE_MARK, STEP_MARK
+from ..protocol import EARLIER, FAILED_STAGE_MARK, FINDINGS, STEP_MARK
 from ..sbom import bill_of_materials
 from ..vocabulary import Status
+from . import dependencies
 from .catalogue import IDS, Phase
 from .model import Expected
 from .runner import ReportJson, run_phases, stored_expectations
 
+#: A stage of the untouched base, which judges nothing.
+BASE_PHASE = "base"
 #: What a build says while it runs each phase.
 TITLES = {
+    BASE_PHASE: "Noting what the base can import",
     Phase.STACK: "Checking torch, Triton and flash-attn",
     Phase.IMAGE: "Checking files, packages and imports",
     Phase.REHEARSAL: "Rehearsing",
@@ -38,6 +43,10 @@ def main(home: Path, arguments: list[str]) -> int:
 
     if options.reports:
         print(STEP_MARK + TITLES[options.phase], flush=True)
+        _hand_on_findings(expected, options.phase, Path(options.reports))
+    if options.phase == BASE_PHASE:
+        dependencies.note_what_imports(expected, Path(options.reports))
+        return 0
     report = run_phases(home, expected, _chosen_phases(options))
 
     if options.reports:
@@ -70,11 +79,23 @@ def _chosen_phases(options: argparse.Namespace) -> list[str]:
     return [phase for phase in Phase if options.gpu or phase is not Phase.GPU]
 
 
+def _hand_on_findings(expected: Expected, phase: str, reports: Path) -> None:
+    """Connect a stage of a build with those before and after it."""
+    reports.mkdir(parents=True, exist_ok=True)
+    expected.from_earlier = str(EARLIER)
+    if phase != Phase.STACK:
+        return
+    FINDINGS.mkdir(exist_ok=True)
+    expected.for_later = str(FINDINGS)
+    if (EARLIER / dependencies.BASE_IMPORTS).exists():
+        for folder in (FINDINGS, reports):  # `verify` needs it too
+            shutil.copy(EARLIER / dependencies.BASE_IMPORTS, folder)
+
+
 def _write_reports(folder: Path, phase: str, report: ReportJson) -> None:
     documents: dict[str, object] = {f"{phase}-checks.json": report}
     if phase == Phase.IMAGE:
         documents["sbom.cdx.json"] = bill_of_materials()
-    folder.mkdir(parents=True, exist_ok=True)
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document, indent=2) + "\n", "utf-8")
 

@@ -70,7 +70,7 @@ def judge_imports(attempts: dict[str, ChildExit], fix: str) -> Result:
     printed = []
     for name, attempt in attempts.items():
         if attempt.answer is None:
-            problems.append(f"{name}: {_cause(attempt)}")
+            problems.append(f"{name}: {cause_of(attempt)}")
             printed += [f"import {name}", *attempt.output[-TRACEBACK_LINES:]]
     if any(attempt.timed_out for attempt in attempts.values()):
         fix = "If it is only slow, raise the recipe's `import-timeout`, or pass --import-timeout."
@@ -79,7 +79,7 @@ def judge_imports(attempts: dict[str, ChildExit], fix: str) -> Result:
     return Result(Status.PASSED, first_few(attempts, limit=12))
 
 
-def _cause(attempt: ChildExit) -> str:
+def cause_of(attempt: ChildExit) -> str:
     """Say why an import failed, and in which package.
 
     Lazy importers wrap the real error, which is then the first of the chain.

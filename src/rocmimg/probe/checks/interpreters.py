@@ -9,7 +9,7 @@ import sys
 from ..dists import Dist, installed
 from ..vocabulary import InstallKind, Status
 from .model import Expected, Result, first_few
-from .process import run_python
+from .process import ChildExit, run_python
 
 SECONDS = 60
 #: Answers with the file that importing each name would run. It imports none of them.
@@ -33,7 +33,7 @@ def find_protected_modules(expected: Expected) -> Result:
     failures = []
     warnings = []
     for program in programs:
-        child = run_python(["-c", ORIGINS_SCRIPT, *providers], SECONDS, python=program)
+        child = origins_of(list(providers), program)
         if child.answer is None:
             last_line = " ".join(child.output[-1:])
             failures.append(f"{program} does not start ({child.trouble}): {last_line}")
@@ -56,6 +56,11 @@ def find_protected_modules(expected: Expected) -> Result:
     return Result(Status.PASSED, detail)
 
 
+def origins_of(modules: list[str], python: str = sys.executable) -> ChildExit:
+    """Ask a Python that starts in the working directory where these top-level modules are."""
+    return run_python(["-c", ORIGINS_SCRIPT, *modules], SECONDS, python=python)
+
+
 def _programs(expected: Expected) -> list[str]:
     """Outside an image, the environment that is checked need not be the one on PATH."""
     on_path = []
@@ -70,13 +75,13 @@ def _providers(expected: Expected) -> dict[str, list[Dist]]:
     for dist in installed().values():
         if not expected.protects(dist):
             continue
-        for module in _packages_of(dist):
+        for module in packages_of(dist):
             if module.isidentifier() and module not in expected.rules["stray_modules"]:
                 providers.setdefault(module, []).append(dist)
     return providers
 
 
-def _packages_of(dist: Dist) -> list[str]:
+def packages_of(dist: Dist) -> list[str]:
     """Return its top-level packages. A namespace package is shared, so it does not count."""
     packages = [os.path.dirname(path) for path in dist.files() if path.endswith("/__init__.py")]
     if dist.kind is InstallKind.EDITABLE:

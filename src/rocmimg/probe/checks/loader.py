@@ -22,6 +22,7 @@ DEFAULT_FOLDERS = (
     "/lib",
     "/usr/lib",
 )
+LOADER_CACHE = "/etc/ld.so.cache"
 #: A line of `ldconfig -p`.
 CACHE_LINE = re.compile(r"\s*(\S+) \(.*x86-64.*\) => (.+)")
 ORIGIN = re.compile(r"\$ORIGIN\b|\$\{ORIGIN\}")
@@ -46,6 +47,8 @@ class Loader:
     """
 
     def __init__(self, preloaded: Iterable[str]) -> None:
+        #: Every path that was read or looked for. While they stay the same, so do the answers.
+        self.consulted = {LOADER_CACHE}
         self._linkages: dict[str, Linkage | None] = {}
         self._defined: dict[str, set[str] | None] = {}
         self._cache = _loader_cache()
@@ -130,9 +133,9 @@ class Loader:
         for folder in DEFAULT_FOLDERS:
             yield os.path.join(folder, name)
 
-    @staticmethod
-    def _is_library(path: str) -> bool:
+    def _is_library(self, path: str) -> bool:
         """The loader passes over a 32-bit library, and goes on searching."""
+        self.consulted.add(path)
         try:
             with open(path, "rb") as file:
                 return file.read(5) != b"\x7fELF\x01"
@@ -176,6 +179,7 @@ class Loader:
 
     def _linkage(self, path: str) -> Linkage | None:
         if path not in self._linkages:
+            self.consulted.add(path)
             self._linkages[path] = read_linkage(path)
         return self._linkages[path]
 

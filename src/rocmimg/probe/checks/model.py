@@ -50,6 +50,10 @@ class Expected:
     project: list[str] | None = None
     #: The base's packages that the project asks for.
     needed: list[str] | None = None
+    #: The distributions to import: the project's direct requirements, and the base's kernels.
+    dependencies: list[str] = field(default_factory=list)
+    #: Those of them that must import even if the base could not import them either.
+    essential: list[str] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
     gpu_imports: list[str] = field(default_factory=list)
     #: How many seconds each import may take.
@@ -67,6 +71,10 @@ class Expected:
     seal: dict[str, Any] | None = None
     #: Fingerprint files, oldest first. The runner fills this in.
     fingerprints: list[str] = field(default_factory=list)
+    #: The folders with what an earlier stage found, and for what this one finds. The runner fills
+    #: these in too.
+    from_earlier: str | None = None
+    for_later: str | None = None
 
     def protects(self, dist: Dist) -> bool:
         """Say whether a distribution is protected. Without a list, its name and kind decide."""

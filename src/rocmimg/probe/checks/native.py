@@ -13,6 +13,7 @@ from ..dynamic import read_symbols
 from ..evidence import gather
 from ..inventory import torch_versions
 from ..vocabulary import Status
+from . import memory
 from .loader import Loader
 from .model import Expected, Result, first_few
 
@@ -35,6 +36,11 @@ class _NoLibraryError(Exception):
 def libraries_load(expected: Expected) -> Result:
     """Check that each one finds its libraries, their symbol versions, and its symbols."""
     dists = installed()
+    own = [dists[name] for name in expected.project or () if name in dists]
+    if not any(map(_libraries_of, own)) and (earlier := memory.recall(expected, "libraries")):
+        status, detail = earlier
+        return Result(Status(status), detail)
+
     hip = torch_versions(dists["torch"]).get("hip") if "torch" in dists else None
     of_the_base = set()
     for dist in dists.values():
@@ -42,6 +48,7 @@ def libraries_load(expected: Expected) -> Result:
             of_the_base.update(_libraries_of(dist))
 
     findings = _Findings()
+    consulted = set()
     for dist in dists.values():
         try:
             paths = _to_judge(dist, hip, expected)
@@ -52,7 +59,10 @@ def libraries_load(expected: Expected) -> Result:
             loader = Loader(of_the_base.union(_libraries_of(dist)))
             for path in paths:
                 _judge(loader, path, dist, expected, findings)
-    return _result(findings)
+            consulted.update(loader.consulted)
+    result = _result(findings)
+    memory.remember(expected, "libraries", [result.status, result.detail], consulted)
+    return result
 
 
 def _libraries_of(dist: Dist) -> list[str]:

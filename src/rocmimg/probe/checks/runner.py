@@ -65,6 +65,7 @@ def stored_expectations(folder: Path | None = None) -> dict[str, Any]:
         if stored["format"] > FORMAT:
             raise SystemExit(f"{file} has format {stored['format']}; upgrade rocmimg to read it")
         stored["fingerprints"] = sorted(_fingerprint_files(candidate))
+        stored["from_earlier"] = str(candidate / "reports")
         return stored
     return {}
 
@@ -119,12 +120,16 @@ def run_phases(home: Path, expected: Expected, phases: Collection[str]) -> Repor
             gpu_checks.append(check)
         else:
             cpu_checks.append(check)
+    early_checks = [check for check in CHECKS if check.starts_early and expected.for_later]
 
     with tempfile.NamedTemporaryFile("w", suffix=".json", encoding="utf-8") as file:
         json.dump(dataclasses.asdict(expected), file)
         file.flush()
         launcher = _Launcher(home, file.name, expected.skip)
-        results = launcher.run_side_by_side(cpu_checks)
+        results = launcher.run_side_by_side(early_checks + cpu_checks)
+        # The stage after the project reports on these.
+        early_ids = [check.id for check in early_checks]
+        results = [result for result in results if result.id not in early_ids]
         results += launcher.run_on_gpu(gpu_checks)
 
     if Phase.IMAGE in phases and Phase.GPU not in phases and expected.gpu_imports:
