@@ -7,6 +7,9 @@ from collections.abc import Iterable
 
 from rocmimg.secrets import redact
 
+#: Begins a line of a hint that is a command. Such a line is never wrapped, so it can be pasted.
+COMMAND_INDENT = "    $ "
+
 
 class RocmimgError(Exception):
     """The root of all our errors. The message gives the cause, and `hint` the next step."""

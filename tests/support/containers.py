@@ -14,6 +14,7 @@ from pathlib import Path
 import tomlkit
 from uv import find_uv_bin
 
+from rocmimg.errors import COMMAND_INDENT
 from rocmimg.probe.checks.catalogue import CHECKS
 from tests.standin import tiny
 from tests.standin.images import NAMES, tag
@@ -161,7 +162,8 @@ def derive(image, *instructions, files=None, engine="docker"):
 def kept_shell(ran):
     """The two commands that `--keep-failed` printed. The first no longer asks for a terminal."""
     *_, shell, _, again = ran.json["images"][0]["error"]["hint"].splitlines()
-    return [word for word in shlex.split(shell) if word != "-it"], again
+    words = shlex.split(shell.removeprefix(COMMAND_INDENT))
+    return [word for word in words if word != "-it"], again.removeprefix(COMMAND_INDENT)
 
 
 def only(*ids):

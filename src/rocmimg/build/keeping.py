@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rocmimg.build.order import Order
 from rocmimg.engine import PLATFORM_FLAG, BuildRequest, Engine
-from rocmimg.errors import RocmimgError
+from rocmimg.errors import COMMAND_INDENT, RocmimgError
 from rocmimg.image.names import failed_name
 from rocmimg.probe.protocol import ProbeCommand
 from rocmimg.render.stopping import stop_before
@@ -46,9 +46,9 @@ def keep_failed(
         shell += ["--network=none", "--entrypoint=bash", name]
     return (
         f"The state before the failure is kept as {name}. This opens a shell there:\n"
-        f"  {shlex.join(shell)}\n"
+        f"{COMMAND_INDENT}{shlex.join(shell)}\n"
         "In that shell, this tries again:\n"
-        f"  {shlex.join(stopped.command)}"
+        f"{COMMAND_INDENT}{shlex.join(stopped.command)}"
     )
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rocmimg.errors import RocmimgError
+from rocmimg.errors import COMMAND_INDENT, RocmimgError
 from rocmimg.progress import Progress
 from rocmimg.secrets import redact
 
@@ -160,7 +160,7 @@ def _as_one_line(cell: str) -> str:
 
 
 def _wrapped(text: str, room: int, indent: int) -> str:
-    if room < _LEAST_ROOM_TO_WRAP:
+    if room < _LEAST_ROOM_TO_WRAP or text.startswith(COMMAND_INDENT):
         return text
     lines = textwrap.wrap(text, room, break_on_hyphens=False, break_long_words=False)
     line_break = "\n" + " " * indent
