@@ -128,6 +128,11 @@ def test_triton_whose_interpreter_cannot_run_does_not_fail_the_image(trl):
     assert "numpy below 2.4" in detail
 
 
+def test_switch_brings_back_the_silent_window_and_with_it_the_warning(trl):
+    silent = derive(trl["image"], "ENV ROCMIMG_IGNORE_WINDOW_AND_SOFTCAP=1")
+    assert verify(silent, "flash-attn-limits")[0] == "warning"
+
+
 def test_flash_attn_of_another_layout_does_not_fail_the_image(trl):
     other_layout = derive(
         trl["image"],

@@ -23,8 +23,8 @@ from trl import GRPOTrainer
 
 
 def test_every_check_passes_and_the_report_names_the_stand_in(trl):
-    assert unpassed(trl["checks"]) == {"flash-attn-limits": "warning", "kernel-data": "not-checked"}
-    assert len(trl["checks"]) == 22
+    assert unpassed(trl["checks"]) == {"kernel-data": "not-checked"}
+    assert len(trl["checks"]) == 24
     assert "stand-in" in trl["notice"]
 
 

@@ -19,6 +19,7 @@ from rocmimg.plan.lock import Resolution
 from rocmimg.plan.model import Plan
 from rocmimg.plan.uv import Uv
 from rocmimg.probe.checks.runner import EXPECTED
+from rocmimg.probe.hooks import flash_attn_limits
 from rocmimg.probe.protocol import EARLIER, FINDINGS
 from rocmimg.probe.seal import IMAGE_STATE
 from rocmimg.render import expectations
@@ -180,7 +181,7 @@ def render(
 
 
 def _written_with_the_seal(plan: Plan, base: Base, seal: Seal) -> dict[str, str]:
-    """Return the seal's files, the `rocmimg-check` command, and the hook for `unset`."""
+    """Return the seal's files, the `rocmimg-check` command, and Python's start-up hooks."""
     python = shlex.quote(plan.inventory.python)
     launcher = f'#!/bin/sh\nexec {python} {IMAGE_STATE}/probe check "$@"\n'
     files = seal.files | {"/usr/local/bin/rocmimg-check": launcher}
@@ -190,6 +191,11 @@ def _written_with_the_seal(plan: Plan, base: Base, seal: Seal) -> dict[str, str]
             if is_secret(name, value):
                 hide(value)
         files[f"{plan.inventory.site_packages}/rocmimg-unset.pth"] = unset_hook(unset)
+    if plan.versions.get("flash-attn", "").startswith(flash_attn_limits.RELEASE):
+        module = "_rocmimg_flash_attn_limits"
+        path = f"{plan.inventory.site_packages}/{module}"
+        files[f"{path}.py"] = Path(flash_attn_limits.__file__).read_text("utf-8")
+        files[f"{path}.pth"] = f"import {module}; {module}.install()\n"
     return files
 
 

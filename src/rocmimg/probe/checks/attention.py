@@ -13,6 +13,7 @@ from typing import Any
 
 from ..dists import Dist, installed
 from ..evidence import gather
+from ..hooks import flash_attn_limits
 from ..vocabulary import Status
 from .binaries import judge_targets, targets_by_piece
 from .model import NO_ARCH, Expected, Result, error_summary
@@ -120,12 +121,31 @@ def _judge_triton_backend(dist: Dist) -> Result:
 
 
 def known_limits(expected: Expected) -> list[Result]:
-    """Warn of a release whose Triton backend is known to ignore some of its arguments."""
-    dist = _triton_flash_attn(expected)
-    if dist is None or not dist.version.startswith("2.8.3"):
+    """Check that a release which cannot do sliding windows says so, rather than ignore them."""
+    dist = installed().get("flash-attn")
+    if dist is None or not dist.version.startswith(flash_attn_limits.RELEASE):
         return []
-    detail = f"the Triton backend of {dist} silently ignores sliding windows and softcap"
-    return [Result(Status.WARNING, detail)]
+    if _kernels_of(dist, expected) is not _Kernels.TRITON:
+        return []
+    _set_switches(interpret=False)
+    backend = f"the Triton backend of {dist}"
+    if _refuses_a_window():
+        detail = f"{backend} raises where a sliding window or softcap would change the result"
+        return [Result(Status.PASSED, detail)]
+    return [Result(Status.WARNING, f"{backend} silently ignores sliding windows and softcap")]
+
+
+def _refuses_a_window() -> bool:
+    try:
+        import torch
+        from flash_attn import flash_attn_func
+
+        _allow_cpu_tensors()
+        tokens = torch.zeros(1, 8, 1, 16, dtype=torch.float16)
+        flash_attn_func(tokens, tokens, tokens, causal=True, window_size=(2, 0))
+    except Exception as error:  # without the guard, the call goes on and finds no GPU
+        return isinstance(error, NotImplementedError) and flash_attn_limits.SWITCH in str(error)
+    return False
 
 
 def compiles(expected: Expected) -> list[Result]:

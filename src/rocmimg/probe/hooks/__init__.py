@@ -1,0 +1,1 @@
+"""Modules that are copied into an image's site-packages, and that every Python there starts."""
