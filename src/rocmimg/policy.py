@@ -55,20 +55,24 @@ class CudaOnly(_Table):
     usable: str | None = None
     loses: str
     substitute: str | None = None
+    #: The major version of HIP that the substitute's wheels link to, if it is such a package.
+    substitute_hip: int | None = None
     compiles_for_rocm: bool = False
 
     def is_usable(self, version: str) -> bool:
         """Say whether this release is one of those that are not CUDA builds."""
         return self.usable is not None and satisfies(version, SpecifierSet(self.usable))
 
-    @property
-    def explanation(self) -> str:
-        """The reason that a plan gives for dropping one of them."""
+    def explanation(self, hip: str | None) -> str:
+        """Return the reason for dropping one of them, on a base with this HIP if that is known."""
         text = "CUDA-only"
         if self.usable:
             text += f", but for releases {self.usable}"
         text += f"; you lose {self.loses}"
-        if self.substitute:
+        if hip and self.substitute_hip and not hip.startswith(f"{self.substitute_hip}."):
+            misfit = f"{self.substitute} is for HIP {self.substitute_hip}, and the base has {hip}"
+            text += f" (on ROCm: its source as a component, since {misfit})"
+        elif self.substitute:
             text += f" (on ROCm: {self.substitute})"
         return text
 
@@ -206,16 +210,16 @@ class Policy(_Table):
         return list(self.protected.triton_names)
 
     @functools.cached_property
-    def cuda_only(self) -> dict[str, str]:
-        """Each CUDA-only name, with a sentence on what is lost without it."""
-        explanations = {}
+    def cuda_only(self) -> dict[str, CudaOnly]:
+        """The names of which every release is a CUDA build."""
+        entries = {}
         for entry in self.cuda.cuda_only:
             if entry.usable:
                 continue
             for name in entry.names:
                 for suffix in entry.suffixes:
-                    explanations[name + suffix] = entry.explanation
-        return explanations
+                    entries[name + suffix] = entry
+        return entries
 
     @functools.cached_property
     def partly_cuda(self) -> dict[str, CudaOnly]:
@@ -223,12 +227,14 @@ class Policy(_Table):
         entries = [entry for entry in self.cuda.cuda_only if entry.usable]
         return {name: entry for entry in entries for name in entry.names}
 
-    def why_cuda_only(self, name: str, specifier: SpecifierSet) -> str | None:
+    def why_cuda_only(self, name: str, specifier: SpecifierSet, hip: str | None) -> str | None:
         """Say what is lost, if every release of `name` in this range is a CUDA build."""
         entry = self.partly_cuda.get(name)
         if entry and (specifier & str(entry.usable)).is_unsatisfiable():
-            return entry.explanation
-        return self.cuda_only.get(name)
+            return entry.explanation(hip)
+        if name in self.cuda_only:
+            return self.cuda_only[name].explanation(hip)
+        return None
 
     def compiles_for_rocm(self, name: str) -> bool:
         """Say whether a CUDA-only package's source gives a ROCm build on a ROCm base."""

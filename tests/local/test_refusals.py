@@ -1,8 +1,11 @@
 """A refusal names every problem and the ways out, and `plan --fix` takes those that cannot hurt."""
 
+from dataclasses import replace
+
 import pytest
 import tomlkit
 
+from rocmimg.errors import RefusedError
 from rocmimg.image.inventory import Installed
 from rocmimg.seal.constraints import constraint_lines
 from tests.support.fake_engine import BASE
@@ -140,3 +143,17 @@ def test_plan_fits_100_columns_and_closes_with_its_warnings(project, index, monk
     assert "torch-2.1-py3-none-any.whl" in text
     assert "torch==2.1" in text.partition("\n1 warning:\n")[2]
     assert "1 requirement  " in text
+
+
+@pytest.mark.parametrize(
+    ("hip", "advice"),
+    [("7.2.53211", "on ROCm: cupy-rocm-7-0)"), ("6.4.43483", "on ROCm: its source as a component")],
+)
+def test_substitute_fits_the_bases_hip(plan, index, hip, advice):
+    base = replace(modelled(), hip=hip)
+    assert advice in finding(plan("cupy-cuda12x", base=base), "dropped", "cupy-cuda12x").reason
+    index.wheel("cupy-cuda12x", "13.0")
+    index.wheel("collective", "1.0", ["cupy-cuda12x"])
+    with pytest.raises(RefusedError) as refusal:
+        plan("collective", base=base)
+    assert advice in str(refusal.value)

@@ -51,7 +51,8 @@ class Troubleshooter:
         def describe(name: str) -> str:
             return self._describe(self._chain_to(name, pins), pins)
 
-        obstacles = unwanted_obstacles(added, describe, recipe.allow_cuda)
+        hip = self.context.inventory.hip
+        obstacles = unwanted_obstacles(added, describe, recipe.allow_cuda, hip)
         for name, obstacle in obstacles.items():
             if obstacle.remedies[0].risk > Risk.NONE and (remedy := self._avoiding(name, pins)):
                 remedies = sorted([remedy, *obstacle.remedies], key=lambda entry: entry.risk)
@@ -60,7 +61,7 @@ class Troubleshooter:
             entry = load_policy().partly_cuda.get(name)
             if entry and name not in recipe.allow_cuda and not entry.is_usable(pin.version):
                 chain = f"{describe(name)} {pin.version}"
-                obstacles[name] = cuda_obstacle(name, chain, entry.explanation)
+                obstacles[name] = cuda_obstacle(name, chain, entry.explanation(hip))
         if obstacles:
             raise PlanRefusedError(list(obstacles.values()))
 

@@ -68,4 +68,4 @@ class Context:
         for name, version in with_aliases(versions).items():
             is_built = name in self.component_versions
             provided[name] = Provided(version, Supplier.COMPONENT if is_built else Supplier.BASE)
-        return RequirementRules(self.recipe, provided, self.markers)
+        return RequirementRules(self.recipe, provided, self.markers, self.inventory.hip)

@@ -133,7 +133,10 @@ def cuda_obstacle(name: str, chain: str, explanation: str) -> Obstacle:
 
 
 def unwanted_obstacles(
-    added: Iterable[str], chain_to: Callable[[str], str], allow_cuda: Collection[str]
+    added: Iterable[str],
+    chain_to: Callable[[str], str],
+    allow_cuda: Collection[str],
+    hip: str | None = None,
 ) -> dict[str, Obstacle]:
     """Describe each name that would bring a CUDA build. `chain_to` says who asks for one."""
     policy = load_policy()
@@ -146,7 +149,8 @@ def unwanted_obstacles(
                 [Remedy(RecipeKey.DROP, (name,))],
             )
         elif name in policy.cuda_only and name not in allow_cuda:
-            obstacles[name] = cuda_obstacle(name, chain_to(name), policy.cuda_only[name])
+            explanation = policy.cuda_only[name].explanation(hip)
+            obstacles[name] = cuda_obstacle(name, chain_to(name), explanation)
     return obstacles
 
 

@@ -73,6 +73,8 @@ class RequirementRules:
     provided: Mapping[str, Provided] | None = None
     #: The base's values for the markers in the recipe's requirements.
     markers: Mapping[str, str] = field(default_factory=dict)
+    #: The base's HIP version, which decides what can stand in for a CUDA-only package.
+    hip: str | None = None
 
     @cached_property
     def recipe_needs(self) -> dict[RecipeKey, dict[str, Need]]:
@@ -152,7 +154,7 @@ class RequirementRules:
         policy = load_policy()
         if (need.url or "").startswith("git+") and policy.compiles_for_rocm(need.name):
             return None
-        return policy.why_cuda_only(need.name, need.specifier)
+        return policy.why_cuda_only(need.name, need.specifier, self.hip)
 
     def _leave_to_supplier(self, need: Need, provided: Provided) -> Verdict:
         """The name stays a root, so that the extras which it asks for are still resolved."""
