@@ -98,3 +98,14 @@ def test_projects_own_package_is_imported_unasked(app, code, recipe, status):
     project = app(recipe=recipe, files={"app/__init__.py": code})
     checks = project.build(status=int(status == "failed")).checks
     assert checks["project-imports"]["status"] == status
+
+
+@pytest.mark.parametrize(("replaces", "status"), [([], "failed"), (["rocm-runtime"], "passed")])
+def test_step_that_swaps_the_runtime_must_say_so(app, replaces, status):
+    library = "/opt/rocm/lib/libhsa-runtime64.so.1"
+    make = f"RUN mkdir -p /opt/rocm/lib; echo old > {library}.18; ln -s {library}.18 {library}"
+    swap = f"echo new > {library}.19; ln -sf {library}.19 {library}"
+    project = app(base=derive(TAG, make), recipe={"shell": [{"run": swap, "replaces": replaces}]})
+    check = project.build(status=int(status == "failed")).checks["protected-files"]
+    assert check["status"] == status
+    assert "rocm-runtime" in check["detail"]

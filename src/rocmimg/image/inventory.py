@@ -18,6 +18,7 @@ from rocmimg.policy import load_policy
 from rocmimg.probe.evidence import covers, protection
 from rocmimg.probe.kernel_data import serves
 from rocmimg.probe.requirements import Break, find_breaks
+from rocmimg.probe.runtime import RUNTIME
 from rocmimg.probe.vocabulary import InstallKind, Protection
 from rocmimg.system import storage
 from rocmimg.system.formats import STORED, refuse_newer, validating
@@ -170,12 +171,12 @@ class Inventory:
                 raise RefusedError(f"{label} has no code for {arch}: {problem}", hint)
 
     def fingerprints_of(self, names: Collection[str]) -> Path:
-        """Return a compressed file with the fingerprints of these distributions alone."""
+        """Return a compressed file with the fingerprints of these distributions and the runtime."""
         assert self.fingerprints
         everything = self.fingerprints
 
         def fill(folder: Path) -> None:
-            _copy_fingerprints(everything, names, folder / BASE_FINGERPRINTS)
+            _copy_fingerprints(everything, {*names, RUNTIME}, folder / BASE_FINGERPRINTS)
 
         key = storage.digest(everything, everything.stat().st_mtime_ns, sorted(names))
         return storage.cached_folder("fingerprints", key, fill) / BASE_FINGERPRINTS

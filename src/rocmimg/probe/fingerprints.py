@@ -23,6 +23,7 @@ from typing import NamedTuple, TextIO
 from .cpus import usable_cpus
 from .dists import Dist
 from .evidence import ProbeRules
+from .runtime import RUNTIME, runtime_libraries
 from .vocabulary import Word
 
 #: Files are hashed in batches, because a task for each small file costs more than hashing it.
@@ -116,9 +117,18 @@ def _hash_batch(paths: list[str]) -> list[str]:
 
 def write_snapshot(dist: Dist, paths: Iterable[str], rules: ProbeRules, output: TextIO) -> None:
     """Write a distribution's heading line, and then a line for each of these files."""
-    stamp_of = stamps(paths, rules)
-    ordered = sorted(stamp_of)
     heading = {"name": dist.name, "version": dist.version, "info": dist.info}
+    _write_lines(heading, stamps(paths, rules), output)
+
+
+def write_runtime_snapshot(rules: ProbeRules, output: TextIO) -> None:
+    """Write the ROCm runtime's libraries in the same way, as if they were a distribution."""
+    heading = {"name": RUNTIME, "version": "", "info": ""}
+    _write_lines(heading, stamps(runtime_libraries(rules), rules), output)
+
+
+def _write_lines(heading: dict[str, str], stamp_of: dict[str, Stamp], output: TextIO) -> None:
+    ordered = sorted(stamp_of)
     output.write(json.dumps(heading) + "\n")
     for path, digest in zip(ordered, hash_files(ordered), strict=True):
         output.write(json.dumps([path, *stamp_of[path], digest]) + "\n")

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from . import kernel_data, seal
 from .dists import Dist, installed
 from .evidence import ProbeRules, gather, kernel_targets
-from .fingerprints import write_snapshot
+from .fingerprints import write_runtime_snapshot, write_snapshot
 
 ROCM_VERSION_FILES = ("/opt/rocm/.info/version", "/opt/rocm/core/.info/version")
 
@@ -22,7 +22,7 @@ ROCM_VERSION_FILES = ("/opt/rocm/.info/version", "/opt/rocm/core/.info/version")
 def describe_environment(rules: ProbeRules, fingerprints: TextIO | None) -> dict[str, Any]:
     """Return the JSON that the host reads as an `Inventory`.
 
-    If `fingerprints` is given, those of every distribution are written to it.
+    If `fingerprints` is given, those of every distribution and of ROCm's runtime are written to it.
     """
     dists = installed()
     descriptions = {}
@@ -30,6 +30,8 @@ def describe_environment(rules: ProbeRules, fingerprints: TextIO | None) -> dict
         descriptions[name] = _describe_dist(dist, dists.keys(), rules)
         if fingerprints:
             write_snapshot(dist, dist.footprint(), rules, fingerprints)
+    if fingerprints:
+        write_runtime_snapshot(rules, fingerprints)
     torch = torch_versions(dists["torch"]) if "torch" in dists else {}
     return {
         "python": sys.executable,

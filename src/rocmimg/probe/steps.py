@@ -24,8 +24,9 @@ from .backend import built_metadata, call_hook
 from .cpus import usable_cpus
 from .dists import canonical, installed, without_local
 from .evidence import ProbeRules
-from .fingerprints import Stamp, stamps, write_snapshot
+from .fingerprints import Stamp, stamps, write_runtime_snapshot, write_snapshot
 from .protocol import SECRET_REFERENCE
+from .runtime import RUNTIME
 from .vocabulary import InstallKind
 
 MOUNTS = Path("/run/rocmimg")
@@ -288,6 +289,8 @@ class StepActions:
             for name, dist in installed().items():
                 if name in names:
                     write_snapshot(dist, dist.footprint(), self.rules, output)
+            if RUNTIME in names:
+                write_runtime_snapshot(self.rules, output)
 
     def _run(self, *command: str | Path, cwd: str | None = None) -> None:
         subprocess.run([str(part) for part in command], env=self.env, cwd=cwd, check=True)

@@ -17,6 +17,9 @@ from rocmimg.system import storage
 from rocmimg.system.index_settings import HostSettings
 from rocmimg.system.indexes import Index
 
+#: A step gets no more of the policy, so that a change to the rest builds nothing again.
+_RULES_OF_STEPS = ("unprotected_paths", "rocm_roots", "runtime_libraries")
+
 
 @dataclass(frozen=True)
 class PackageOrigins:
@@ -96,7 +99,7 @@ class Step:
             "actions": self.actions,
             "env": self.env,
             "watch": sorted(self.watch),
-            "rules": {"unprotected_paths": load_policy().protected.unprotected_paths},
+            "rules": {name: load_policy().probe_rules[name] for name in _RULES_OF_STEPS},
         }
         concealed = _Concealed(self.stage)
         concealed.text = json.dumps(concealed.without_secrets(description), indent=2) + "\n"

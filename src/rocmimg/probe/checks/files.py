@@ -9,6 +9,7 @@ from pathlib import Path
 from ..dists import Dist, every_dist, installed
 from ..evidence import ProbeRules
 from ..fingerprints import Difference, Snapshot, compare, ignored_by, read_snapshots, stamps
+from ..runtime import RUNTIME
 from ..vocabulary import Status
 from .model import Expected, Result, first_few
 
@@ -23,11 +24,15 @@ def protected_files_unchanged(expected: Expected) -> Result:
     compared = set()
     file_count = 0
     for before in read_snapshots(map(Path, expected.fingerprints)):
-        if before.name not in expected.protected:
+        if before.name == RUNTIME and before.files:
+            problem = _problem_with_runtime(before, expected.rules)
+        elif before.name != RUNTIME and before.name in expected.protected:
+            problem = _problem_with(before, dists.get(before.name), expected)
+        else:
             continue
         compared.add(before.name)
         file_count += len(before.files)
-        if problem := _problem_with(before, dists.get(before.name), expected):
+        if problem:
             problems.append(problem)
     for name in expected.protected:
         if name not in compared and name in dists:
@@ -38,6 +43,14 @@ def protected_files_unchanged(expected: Expected) -> Result:
         return Result(Status.FAILED, f"{first_few(problems, separator='; ')}. {fix}")
     names = first_few(sorted(compared))
     return Result(Status.PASSED, f"{file_count} files of {names} are unchanged")
+
+
+def _problem_with_runtime(before: Snapshot, rules: ProbeRules) -> str | None:
+    differences = compare(before, stamps(before.files, rules))
+    paths = [*differences[Difference.CHANGED], *differences[Difference.MISSING]]
+    if not paths:
+        return None
+    return f"{RUNTIME}: {first_few(paths)} changed or went"
 
 
 def _problem_with(before: Snapshot, dist: Dist | None, expected: Expected) -> str | None:
