@@ -1,5 +1,6 @@
 """The checks that only read files, each on a guarded environment that was broken on purpose."""
 
+import hashlib
 import io
 import json
 import os
@@ -235,3 +236,22 @@ def test_check_that_crashes_does_not_take_the_others_with_it(environment):
     checks = environment.rocmimg("check", "--json", *flags, status=1).checks
     assert "the check did not finish" in checks["ownership"]["detail"]
     assert checks["variables"]["status"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("path", "second", "status"),
+    [
+        ("shared/core.py", "new = 1", "failed"),
+        ("shared/core.py", "old = 1", "passed"),
+        ("shared/__init__.py", "new = 1", "warning"),
+        ("shared/NOTICE", "new = 1", "passed"),
+        ("tools/convert.py", "new = 1", "passed"),
+    ],
+)
+def test_ordinary_package_that_overwrites_another(environment, path, second, status):
+    for name, text in (("first", "old = 1"), ("second", second)):
+        record = f"{path},sha256={hashlib.sha256(text.encode()).hexdigest()},7\n"
+        info = f"{name}-1.0.dist-info"
+        files = {path: text, f"{info}/METADATA": metadata(name, "1.0"), f"{info}/RECORD": record}
+        write_files(environment.site, files)
+    assert run_check(environment, "ownership", status=int(status == "failed"))["status"] == status

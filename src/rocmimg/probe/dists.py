@@ -89,8 +89,15 @@ class Dist:
 
     def recorded(self) -> list[str]:
         """Return the paths that its RECORD claims, whether or not they exist."""
-        rows = csv.reader((self.source.read_text("RECORD") or "").splitlines())
-        return [os.path.normpath(os.path.join(self.location, row[0])) for row in rows if row]
+        return list(self.recorded_hashes())
+
+    def recorded_hashes(self) -> dict[str, str]:
+        """Return the hash that its RECORD gives for each path. It may be empty."""
+        hashes = {}
+        for row in csv.reader((self.source.read_text("RECORD") or "").splitlines()):
+            if row:
+                hashes[os.path.normpath(os.path.join(self.location, row[0]))] = "".join(row[1:2])
+        return hashes
 
     def files(self) -> set[str]:
         """Return its own paths. Without a RECORD, they are those of the modules that it names."""

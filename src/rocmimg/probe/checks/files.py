@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 
 from ..dists import Dist, every_dist, installed
 from ..evidence import ProbeRules
-from ..fingerprints import Difference, Snapshot, compare, ignored_by, read_snapshots, stamps
+from ..fingerprints import Difference, Snapshot, compare, read_snapshots, stamps
 from ..runtime import RUNTIME
 from ..vocabulary import Status
 from .model import Expected, Result, first_few
@@ -87,62 +85,3 @@ def _other_owners(paths: set[str], owner: Dist) -> list[Dist]:
         if dist.info != owner.info and not paths.isdisjoint(dist.recorded()):
             others.append(dist)
     return others
-
-
-@dataclass
-class _Overlap:
-    """Two distributions that claim the same paths."""
-
-    first: Dist
-    second: Dist
-    paths: list[str]
-
-    def __str__(self) -> str:
-        paths = f"{len(self.paths)} path(s), such as {max(self.paths)}"
-        return f"{self.first} and {self.second} both own {paths}"
-
-
-def one_owner_each(expected: Expected) -> Result:
-    """Check that no other distribution claims a path of a protected one.
-
-    An overlap that the base already had is only a warning, unless it is between two Tritons.
-    """
-    problems = []
-    inherited = []
-    for overlap in _find_overlaps(expected.rules):
-        pair = (overlap.first, overlap.second)
-        if not any(map(expected.protects, pair)):
-            continue
-        both_are_triton = all(dist.name in expected.rules["triton_names"] for dist in pair)
-        if both_are_triton or any(map(expected.is_added, pair)):
-            problems.append(overlap)
-        else:
-            inherited.append(overlap)
-
-    if problems:
-        fix = (
-            "One has overwritten the other, and uninstalling it does not repair that: "
-            "rebuild without it."
-        )
-        return Result(Status.FAILED, f"{first_few(problems, separator='; ')}. {fix}")
-    if inherited:
-        detail = f"already so in the base: {first_few(inherited, separator='; ')}"
-        return Result(Status.WARNING, detail)
-    return Result(Status.PASSED, "no path of a protected package, triton/ included, has two owners")
-
-
-def _find_overlaps(rules: ProbeRules) -> list[_Overlap]:
-    dists = every_dist()
-    is_ignored = ignored_by(rules)
-    # Two distributions may have the same name, so each is known by its index.
-    first_owners: dict[str, int] = {}
-    shared_paths: dict[tuple[int, int], list[str]] = defaultdict(list)
-    for index, dist in enumerate(dists):
-        for path in dist.recorded():
-            first_owner = first_owners.setdefault(path, index)
-            if first_owner != index and not is_ignored(path):
-                shared_paths[first_owner, index].append(path)
-    overlaps = []
-    for (first, second), paths in shared_paths.items():
-        overlaps.append(_Overlap(dists[first], dists[second], paths))
-    return overlaps
