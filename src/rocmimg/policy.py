@@ -181,6 +181,13 @@ class UndeclaredNeed(_Table):
     way_out: str
 
 
+class Variants(_Table):
+    """Builds of one package under several names, which would overwrite each other."""
+
+    names: list[str]
+    difference: str
+
+
 class RuntimePolicy(_Table):
     """constraints/runtime.toml: what packages need of the image once they run."""
 
@@ -192,6 +199,7 @@ class RuntimePolicy(_Table):
     clashing_variables: list[ClashingVariables]
     versioned_libraries: dict[str, VersionedLibrary]
     undeclared_needs: list[UndeclaredNeed]
+    variants: list[Variants]
 
 
 class Policy(_Table):
@@ -293,7 +301,7 @@ class Policy(_Table):
             "cuda_only": list(self.cuda_only),
             "machines": {str(entry.machine): name for name, entry in targets.items()},
             "generic_targets": {name: entry.covers for name, entry in self.gfx.generic.items()},
-            **self.runtime.model_dump(exclude={"undeclared_needs"}),
+            **self.runtime.model_dump(exclude={"undeclared_needs", "variants"}),
         }
 
 

@@ -80,7 +80,7 @@ def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) 
     versions |= component_versions
     removed = sorted(base.inventory.distributions.keys() - context.inventory.distributions.keys())
 
-    findings += summary.with_versions(needs, versions, context.inventory)
+    findings += summary.with_versions(needs, versions, context.inventory, resolution)
     findings += [entry.finding for entry in components]
     findings += list(summary.recipe_findings(context.rules, findings))
     findings += summary.base_findings(recipe, base.inventory, removed, versions)

@@ -20,6 +20,7 @@ from rocmimg.plan.refusals import refuse_unwanted, unwanted_names
 from rocmimg.plan.releases import open_release
 from rocmimg.plan.stubs import make_stubs
 from rocmimg.plan.uv_output import NeedsMetadataError, NoSolutionError
+from rocmimg.plan.variants import Clash, find_clashes, settle
 from rocmimg.policy import load_policy
 from rocmimg.project.metadata import Metadata
 from rocmimg.project.need import Need
@@ -147,10 +148,33 @@ class Solver:
             without_base = pending_without_base.result()
             pins = self._raise_lagging_packages(problem, pins, without_base.pins)
             self._require_none_waiting(pins)
+            clashes = list(find_clashes(problem.additions(pins), context.inventory.distributions))
+            for clash in clashes:
+                problem, pins = settle(clash, self._preferring(pins, problem), pins, self._solve)
             packages = pool.submit(context.answers.locked_packages, pins, problem)
-            explainer = Explainer(context, self._needs, self._supplied, problem, pins)
-            resolution = explainer.explain(without_base)
+            resolution = self._explain(problem, pins, without_base, clashes)
             return resolution.model_copy(update={"packages": packages.result()})
+
+    @staticmethod
+    def _preferring(pins: Pins, problem: Problem) -> Problem:
+        """Return the problem with a solution's versions preferred, so that few of them move."""
+        versions = {name: pin.version for name, pin in pins.items()}
+        return replace(problem, preferences={**problem.preferences, **versions})
+
+    def _explain(
+        self, problem: Problem, pins: Pins, without_base: WithoutBase, clashes: list[Clash]
+    ) -> Resolution:
+        """Return a resolution without packages. A variant that is left out counts as met."""
+        left_out = [name for clash in clashes for name in clash.others]
+        supplied = [*self._supplied, *(stub for stub in problem.stubs if stub.name in left_out)]
+        explainer = Explainer(self._context, self._needs, supplied, problem, pins)
+        resolution = explainer.explain(without_base)
+        findings = [row for clash in clashes for row in clash.findings(pins)]
+        update = {
+            "findings": [*findings, *resolution.findings],
+            "declared_breaks": [*resolution.declared_breaks, *(("*", name) for name in left_out)],
+        }
+        return resolution.model_copy(update=update)
 
     def _preferring_tested(self, problem: Problem, own_graph: Pins) -> Problem:
         """Prefer the project's tested version to the base's, for what the project itself uses.

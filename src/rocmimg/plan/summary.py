@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rocmimg.image.inventory import Inventory
+from rocmimg.plan.lock import Resolution
 from rocmimg.plan.needs import ProjectNeeds
 from rocmimg.project.findings import Action, Finding
 from rocmimg.project.rules import RequirementRules
@@ -20,11 +21,12 @@ MOST_FILES_NAMED = 20
 
 
 def with_versions(
-    needs: ProjectNeeds, versions: Mapping[str, str], inventory: Inventory
+    needs: ProjectNeeds, versions: Mapping[str, str], inventory: Inventory, resolution: Resolution
 ) -> Iterator[Finding]:
     """Say of each undisputed requirement which version it got, unless another row explains it."""
     findings = needs.findings
     explained = {row.name for row in findings if row.action is Action.KEPT and not row.undisputed}
+    stood_for = {row.name for row in resolution.findings if row.action is Action.OVERRIDDEN}
     in_base = inventory.versions
     for row in findings:
         is_override = row.action is Action.KEPT and row.name in needs.overrides
@@ -34,7 +36,8 @@ def with_versions(
         elif not row.undisputed:
             yield row
         elif row.name not in versions:
-            yield replace(row, reason="part of the project", undisputed=False)
+            if row.name not in stood_for:
+                yield replace(row, reason="part of the project", undisputed=False)
         elif row.name in explained:
             continue
         elif in_base.get(row.name) == versions[row.name]:
