@@ -23,7 +23,7 @@ from tests.support.containers import (
     rocmimg,
     shell,
 )
-from tests.support.packages import Index, write_files
+from tests.support.packages import Index, metadata, write_files
 from tests.support.registry import PASSWORD, auth_entry, real_registry
 
 ROOT = Path(__file__).parents[2]
@@ -217,6 +217,19 @@ def test_sif_runs(small_image, tmp_path):
     ).json["command"]
     assert execute(*command[:2], "--userns", *command[2:]).out == "/work yes a b\n"
     assert [path.name for path in tmp_path.iterdir()] == ["my image.sif"]
+
+
+def test_read_only_sif_has_a_folder_to_compile_in_and_ignores_the_users_packages(app, tmp_path):
+    marker = f"RUN cd {tiny.SITE}; mkdir aiter-1.dist-info; cp /ctx/METADATA aiter-1.dist-info"
+    project = app(base=derive(tiny.TAG, marker, files={"METADATA": metadata("aiter", "1")}))
+    project.build()
+    home = write_files(tmp_path / "home", {".local/lib/python3.11/site-packages/triton.py": ""})
+    script = 'mkdir -p "$AITER_JIT_DIR"; python -c "import triton; print(triton.__file__)"'
+    flags = ["--format=sif", "-o", tmp_path / "image.sif", "--json"]
+    command = rocmimg("export", project.tag, *flags, "--", "bash", "-euc", script).json["command"]
+    private = ["--userns", f"--home={home}", f"--bind={write_files(tmp_path / 'tmp', {})}:/tmp"]
+    assert tiny.SITE in execute(*command[:2], *private, *command[2:]).out
+    assert len(list(tmp_path.glob("tmp/rocmimg-*/aiter"))) == 1
 
 
 def test_squashfs_carries_enroots_settings(small_image, tmp_path):

@@ -16,6 +16,7 @@ from rocmimg.engine import Engine
 from rocmimg.errors import BuildError, InputError, ServiceError
 from rocmimg.image.model import Image
 from rocmimg.launch.images import Launch
+from rocmimg.launch.read_only import writable_folders
 from rocmimg.launch.run import forwarded_names
 from rocmimg.probe.vocabulary import Word
 from rocmimg.recipe.model import Run
@@ -98,9 +99,9 @@ def write_sif(
     # There is no --rocm: /dev is bound anyway, and before 1.4 that flag put the host's ROCm
     # libraries over the image's.
     start = [Path(program).name, "exec", f"--pwd={image.workdir}", str(output.absolute())]
-    if launch.run.env:
+    if variables := writable_folders(image.labels, image.env, image.id) | launch.run.env:
         start.append("env")
-        start += [f"{name}={value}" for name, value in launch.run.env.items()]
+        start += [f"{name}={value}" for name, value in variables.items()]
     return [*start, *(command or _DEFAULT_COMMAND)]
 
 
@@ -136,7 +137,7 @@ def write_squashfs(
 
 def _enroot_settings(image: Image, run: Run) -> dict[str, str]:
     """Return the two files in /etc that stand in for the configuration, which a squashfs lacks."""
-    variables = {**image.env, **run.env}
+    variables = {**image.env, **writable_folders(image.labels, image.env, image.id), **run.env}
     environment = "".join(f"{name}={value}\n" for name, value in variables.items())
     start_script = (
         f"cd {shlex.quote(image.workdir)} || exit 1\n"
