@@ -6,24 +6,29 @@ imported inside the functions, since they may be missing, and read their switche
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any
 
 from ..dists import Dist, installed
 from ..evidence import gather
 from ..hooks import flash_attn_limits
 from ..vocabulary import Status
+from . import pretending
 from .binaries import judge_targets, targets_by_piece
 from .model import NO_ARCH, Expected, Result, error_summary
-from .stack import gpu_target
 
 #: flash-attn uses its Triton backend only if this is exactly TRUE.
 TRITON_SWITCH = "FLASH_ATTENTION_TRITON_AMD_ENABLE"
 AUTOTUNE_SWITCH = "FLASH_ATTENTION_TRITON_AMD_AUTOTUNE"
 #: The file by which the Triton backend is recognised.
 TRITON_BACKEND_FILE = "/flash_attn_triton_amd/interface_fa.py"
+#: In later releases this file imports the Triton kernels from that package.
+INTERFACE_FILE = "/flash_attn/flash_attn_interface.py"
+AITER_KERNELS = "aiter.ops.triton._triton_kernels.flash_attn_triton_amd"
 #: The interpreter compiles nothing, so this will do when no arch is known.
 FALLBACK_ARCH = "gfx942"
 REINSTALL = 'Set `flash-attn = "triton"` in the recipe, on a base whose Triton is 3.2 to 3.8.'
@@ -35,6 +40,7 @@ class _Kernels(Enum):
     COMPILED_FOR_ROCM = auto()
     COMPILED_FOR_CUDA = auto()
     TRITON = auto()
+    TRITON_IN_AITER = auto()
     UNKNOWN = auto()
 
 
@@ -47,26 +53,33 @@ def _kernels_of(dist: Dist, expected: Expected) -> _Kernels:
         return _Kernels.COMPILED_FOR_CUDA
     if any(path.endswith(TRITON_BACKEND_FILE) for path in files):
         return _Kernels.TRITON
+    for interface in (Path(path) for path in files if path.endswith(INTERFACE_FILE)):
+        if interface.is_file() and AITER_KERNELS in interface.read_text("utf-8", "replace"):
+            return _Kernels.TRITON_IN_AITER
     return _Kernels.UNKNOWN
 
 
-def _triton_flash_attn(expected: Expected) -> Dist | None:
-    """Return flash-attn, if it is installed with only its Triton backend."""
-    dist = installed().get("flash-attn")
-    if dist is not None and _kernels_of(dist, expected) is _Kernels.TRITON:
-        return dist
-    return None
+def _prove(expected: Expected, proof: Callable[[Dist, _Kernels], Result]) -> list[Result]:
+    """Run a proof of the Triton backend, if flash-attn has only that.
 
-
-def _without_triton_backend(expected: Expected) -> list[Result]:
-    """Return what a proof of the Triton backend reports when it finds none to prove.
-
-    It does not apply to a compiled flash-attn. One of another layout may well use Triton.
+    One of a layout that we do not know may well use Triton, and so is not checked.
     """
     dist = installed().get("flash-attn")
-    if dist is not None and _kernels_of(dist, expected) is _Kernels.UNKNOWN:
+    if dist is None:
+        return []
+    kernels = _kernels_of(dist, expected)
+    if kernels is _Kernels.UNKNOWN:
         return [_unknown_layout(dist)]
+    if kernels is _Kernels.TRITON_IN_AITER and not pretending.has_folder(AITER_KERNELS):
+        return [_without_aiter(dist)]
+    if kernels in (_Kernels.TRITON, _Kernels.TRITON_IN_AITER):
+        return [proof(dist, kernels)]
     return []
+
+
+def _without_aiter(dist: Dist) -> Result:
+    detail = f"{dist} takes its kernels from {AITER_KERNELS}, which is not installed"
+    return Result(Status.FAILED, f"{detail}. Build aiter as a component, or: {REINSTALL}")
 
 
 def _unknown_layout(dist: Dist) -> Result:
@@ -88,6 +101,8 @@ def backend_is_usable(expected: Expected) -> Result:
         return _judge_compiled_backend(dist, expected)
     if kernels is _Kernels.TRITON:
         return _judge_triton_backend(dist)
+    if kernels is _Kernels.TRITON_IN_AITER:
+        return _judge_backend_in_aiter(dist, expected.arch or FALLBACK_ARCH)
     if kernels is _Kernels.COMPILED_FOR_CUDA:
         return Result(Status.FAILED, f"{dist} is a CUDA build. {REINSTALL}")
     return _unknown_layout(dist)
@@ -120,6 +135,22 @@ def _judge_triton_backend(dist: Dist) -> Result:
     return Result(Status.PASSED, f"{dist} imports with its Triton-AMD backend")
 
 
+def _judge_backend_in_aiter(dist: Dist, arch: str) -> Result:
+    """Import it with the image's own switch, since only some commits fall back to Triton."""
+    if not pretending.has_folder(AITER_KERNELS):
+        return _without_aiter(dist)
+    os.environ[AUTOTUNE_SWITCH] = "0"
+    try:
+        _pretend(arch, _Kernels.TRITON_IN_AITER, interpret=False)
+        from flash_attn import flash_attn_varlen_func  # noqa: F401
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "flash_attn_2_cuda":
+            problem = f"{dist} has only its Triton backend, and {TRITON_SWITCH} is not TRUE"
+            return Result(Status.FAILED, f"{problem}. Set it to exactly TRUE in ENV.")
+        return _cannot_pretend(f"{dist} does not import without a GPU", error)
+    return Result(Status.PASSED, f"{dist} imports, with its Triton-AMD kernels from aiter")
+
+
 def known_limits(expected: Expected) -> list[Result]:
     """Check that a release which cannot do sliding windows says so, rather than ignore them."""
     dist = installed().get("flash-attn")
@@ -140,7 +171,7 @@ def _refuses_a_window() -> bool:
         import torch
         from flash_attn import flash_attn_func
 
-        _allow_cpu_tensors()
+        pretending.allow_cpu_tensors()
         tokens = torch.zeros(1, 8, 1, 16, dtype=torch.float16)
         flash_attn_func(tokens, tokens, tokens, causal=True, window_size=(2, 0))
     except Exception as error:  # without the guard, the call goes on and finds no GPU
@@ -150,27 +181,24 @@ def _refuses_a_window() -> bool:
 
 def compiles(expected: Expected) -> list[Result]:
     """Check that the Triton backend's forward and backward kernels compile for the arch."""
-    dist = _triton_flash_attn(expected)
-    if dist is None:
-        return _without_triton_backend(expected)
-    if not expected.arch:
-        return [NO_ARCH]
-    return [_compile_kernels(dist, expected.arch)]
+    return _prove(expected, functools.partial(_compile_kernels, expected.arch))
 
 
-def _compile_kernels(dist: Dist, arch: str) -> Result:
+def _compile_kernels(arch: str | None, dist: Dist, kernels: _Kernels) -> Result:
+    if not arch:
+        return NO_ARCH
     _set_switches(interpret=False)
     try:
-        compiled = _pretend_gpu(arch, interpret=False)
+        compiled = _pretend(arch, kernels, interpret=False)
     except Exception as error:
-        return _cannot_pretend("Triton without a GPU", error)
+        return _cannot_pretend("Triton fails on a trivial kernel without a GPU", error)
     from . import packed
 
     try:
-        _allow_cpu_tensors()
+        pretending.allow_cpu_tensors()
         packed.run_flash_attn("cpu")
     except Exception as error:
-        return _kernels_fail(dist, f"compile for {arch}", error)
+        return _kernels_fail(dist, kernels, f"compile for {arch}", error)
     names = {kernel.name for kernel in compiled if kernel.asm["hsaco"]}
     if len(names) < 2:
         detail = f"{dist} did not launch both a forward and a backward kernel. {REINSTALL}"
@@ -181,35 +209,43 @@ def _compile_kernels(dist: Dist, arch: str) -> Result:
 
 def keeps_sequences_apart(expected: Expected) -> list[Result]:
     """Check, in Triton's interpreter, that the Triton backend is right on packed sequences."""
-    dist = _triton_flash_attn(expected)
-    if dist is None:
-        return _without_triton_backend(expected)
-    return [_interpret_kernels(dist, expected.arch or FALLBACK_ARCH)]
+    return _prove(expected, functools.partial(_interpret_kernels, expected.arch or FALLBACK_ARCH))
 
 
-def _interpret_kernels(dist: Dist, arch: str) -> Result:
+def _interpret_kernels(arch: str, dist: Dist, kernels: _Kernels) -> Result:
     _set_switches(interpret=True)
     try:
-        _pretend_gpu(arch, interpret=True)
+        _pretend(arch, kernels, interpret=True)
     except Exception as error:
         method = "Triton's interpreter (which before 3.7 needs numpy below 2.4)"
-        return _cannot_pretend(method, error)
+        return _cannot_pretend(f"{method} fails on a trivial kernel", error)
     from . import packed
 
     try:
-        _allow_cpu_tensors()
+        pretending.allow_cpu_tensors()
         found = packed.run_flash_attn("cpu")
     except Exception as error:
-        return _kernels_fail(dist, "run", error)
+        return _kernels_fail(dist, kernels, "run", error)
     return packed.judge(found, str(dist))
 
 
-def _cannot_pretend(method: str, error: Exception) -> Result:
-    detail = f"{method} fails on a trivial kernel here: {error_summary(error)}"
-    return Result(Status.NOT_CHECKED, detail)
+def _pretend(arch: str, kernels: _Kernels, *, interpret: bool) -> list[Any]:
+    compiled = pretending.pretend_gpu(arch, interpret=interpret)
+    if kernels is _Kernels.TRITON_IN_AITER:
+        pretending.skip_parents_of(AITER_KERNELS)
+        pretending.pass_cpu_off_as_gpu()
+    return compiled
 
 
-def _kernels_fail(dist: Dist, action: str, error: Exception) -> Result:
+def _cannot_pretend(limit: str, error: Exception) -> Result:
+    return Result(Status.NOT_CHECKED, f"{limit}: {error_summary(error)}")
+
+
+def _kernels_fail(dist: Dist, kernels: _Kernels, action: str, error: Exception) -> Result:
+    # aiter changes fast, and may ask more of a GPU than we pretend. Only Triton's verdict counts.
+    is_from_triton = type(error).__name__ == "CompilationError"
+    if kernels is _Kernels.TRITON_IN_AITER and not is_from_triton:
+        return _cannot_pretend(f"the kernels in aiter do not {action} without a GPU", error)
     detail = f"the varlen kernels of {dist} do not {action}: {error_summary(error)}. {REINSTALL}"
     return Result(Status.FAILED, detail)
 
@@ -219,64 +255,3 @@ def _set_switches(*, interpret: bool) -> None:
     os.environ[TRITON_SWITCH] = "TRUE"
     os.environ[AUTOTUNE_SWITCH] = "0"
     os.environ["TRITON_INTERPRET"] = "1" if interpret else "0"
-
-
-def _allow_cpu_tensors() -> None:
-    """Register flash-attn's operators for the CPU. It registers them for GPU tensors only."""
-    from flash_attn import flash_attn_interface
-
-    for operator in vars(flash_attn_interface).values():
-        if type(operator).__name__ == "CustomOpDef":
-            operator.register_kernel("cpu")(operator._init_fn)
-
-
-class _PretendDriver:
-    """Answers what Triton asks of a GPU's driver, as if there were one device of this arch."""
-
-    def __init__(self, arch: str) -> None:
-        self._arch = arch
-
-    def get_current_target(self) -> object:
-        return gpu_target(self._arch)
-
-    def get_active_torch_device(self) -> object:
-        import torch
-
-        return torch.device("cpu")
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_current_stream(self, device: int = 0) -> int:
-        return 0
-
-    def get_benchmarker(self) -> Callable[..., list[float]]:
-        return lambda *_, **__: [1.0, 1.0, 1.0]
-
-
-def _pretend_gpu(arch: str, *, interpret: bool) -> list[Any]:
-    """Make Triton's launches work without a GPU, and raise if that fails on our own kernel.
-
-    Unless they are interpreted, launches only compile, and add their kernel to the returned list.
-    """
-    import torch
-    import triton
-
-    torch.set_num_threads(1)
-    triton.runtime.driver.set_active(_PretendDriver(arch))
-    compiled: list[Any] = []
-    if not interpret:
-        launch = triton.JITFunction.run
-
-        def compile_only(function: object, *arguments: object, **options: object) -> object:
-            options["warmup"] = True
-            kernel = launch(function, *arguments, **options)
-            compiled.append(kernel)
-            return kernel
-
-        triton.JITFunction.run = compile_only
-    from .kernels import count_up
-
-    count_up[(1,)](torch.tensor([3], dtype=torch.int32), torch.zeros(1))
-    compiled.clear()
-    return compiled
