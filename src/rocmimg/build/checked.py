@@ -73,6 +73,8 @@ def _likely_not_checked(plan: Plan) -> str:
     likely = set(plan.recipe.skip_checks)
     if plan.recipe.gpu_imports:
         likely.add("gpu-imports")
+    if not plan.inventory.kernel_data:
+        likely.add("kernel-data")
     if "flash-attn" not in plan.versions:
         likely.add("flash-attn")
     return ",".join(sorted(likely))
