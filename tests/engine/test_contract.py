@@ -20,6 +20,8 @@ from tests.support.packages import Index, project_files, write_files
 from tests.support.registry import real_registry
 from tests.support.system import SUDO
 
+ONLY_BEFORE_THE_PROJECT = "import os; assert not os.path.exists('/opt/rocmimg/probe')"
+
 
 def steps_that_ran(image):
     """The titles of the steps that the engine ran rather than took from its cache."""
@@ -32,10 +34,13 @@ def shop(user):
     index = Index()
     name = f"app{os.urandom(3).hex()}"
     index.wheel("small", "1.0")
+    index.wheel("early", "1.0", files={"early/__init__.py": ONLY_BEFORE_THE_PROJECT})
     write_files(user.folder / "part", project_files("part"))
     recipe = {"exclude-newer": "2026-07-22", "imports": [name, "small", "part"]}
     recipe["components"] = [{"name": "part", "path": "../part"}]
-    files = project_files(name, ["small", "torch==2.1"]) | {"rocmimg.toml": tomlkit.dumps(recipe)}
+    files = project_files(name, ["small", "early", "torch==2.1"]) | {
+        "rocmimg.toml": tomlkit.dumps(recipe)
+    }
     project = write_files(user.folder / name, files)
     base = user.import_tiny_base(new_tag())
 
@@ -82,7 +87,12 @@ def test_build_tags_the_image_that_it_checked(user, shop):
     assert {check["id"]: check["status"] for check in shop.first["checks"]}[
         "protected-files"
     ] == "passed"
-    assert {"Installing 1 locked packages", "Building part", "Sealing the image"} <= shop.steps
+    assert {"Installing 2 locked packages", "Building part", "Sealing the image"} <= shop.steps
+
+
+def test_requirements_are_not_imported_again_once_the_project_is_there(shop):
+    statuses = {check["id"]: check["status"] for check in shop.first["checks"]}
+    assert statuses["dependency-imports"] == "passed"
 
 
 def test_edit_reruns_no_step_before_the_project(user, shop):

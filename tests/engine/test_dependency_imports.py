@@ -1,7 +1,6 @@
 """The project's direct requirements import, and nothing that the base could import is broken."""
 
 import re
-from pathlib import Path
 
 import pytest
 
@@ -9,13 +8,6 @@ from tests.standin.tiny import SITE, TAG
 from tests.support.binaries import elf
 from tests.support.containers import derive, verify
 from tests.support.packages import wheel
-
-#: Imports only in the stages before the project's.
-ONLY_EARLY = """
-import os
-if os.path.exists("/opt/rocmimg/probe"):
-    raise ImportError("imported again")
-"""
 
 
 def base_with(*wheels):
@@ -74,15 +66,6 @@ def test_bases_cuda_build_fails_only_a_project_that_needs_it(app, requires, stat
     assert checks["cuda-packages"]["status"] == "warning"
     if requires:
         assert "the base has a CUDA build of it" in checks["dependency-imports"]["detail"]
-
-
-def test_requirements_are_imported_before_the_project_and_not_after_an_edit(app, index):
-    index.wheel("early", "1.0", files={"early/__init__.py": ONLY_EARLY})
-    project = app("early")
-    assert project.build().checks["dependency-imports"]["status"] == "passed"
-    (project.folder / "app/__init__.py").write_text("edited = True")
-    log = Path(project.build().json["images"][0]["log"]).read_text()
-    assert "Checking torch" not in log
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ KEPT = "localhost/rocmimg-failed/{}:gfx942"
     ("name", "recipe", "flags", "fault"),
     [
         ("imports", {"imports": ["absent"]}, [], "No module named 'absent'"),
-        ("stack", {}, ["--skip-check=triton-compile"], "check triton-host [failed]"),
+        ("stack", None, ["--skip-check=triton-compile"], "check triton-host [failed]"),
         ("rehearsal", {"rehearsal": {"command": "echo KeyError: lr; false"}}, [], "KeyError: lr"),
     ],
 )

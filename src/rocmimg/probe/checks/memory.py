@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,10 @@ from typing import Any
 from .interpreters import origins_of
 from .model import Expected
 
-#: These differ from one container to the next, whatever the image.
-PASSING_VARIABLES = ("HOSTNAME", "PWD", "OLDPWD")
+#: The builder or we ourselves set these anew for each process, whatever the image.
+PASSING_VARIABLE = re.compile(
+    r"HOSTNAME|(OLD)?PWD|TRACE(PARENT|STATE)|OTEL_\w+|(TRITON|TORCHINDUCTOR)_CACHE_DIR"
+)
 
 
 def remember(
@@ -51,7 +54,7 @@ def recall(expected: Expected, name: str) -> Any:
 
 
 def _ground(paths: Iterable[str], modules: Iterable[str]) -> dict[str, object]:
-    variables = [item for item in os.environ.items() if item[0] not in PASSING_VARIABLES]
+    variables = [item for item in os.environ.items() if not PASSING_VARIABLE.fullmatch(item[0])]
     names = sorted(modules)
     return {
         "user": [os.getuid(), os.getgid()],
