@@ -18,6 +18,7 @@ from rocmimg.errors import COMMAND_INDENT
 from rocmimg.probe.checks.catalogue import CHECKS
 from tests.standin import tiny
 from tests.standin.images import NAMES, tag
+from tests.support.forking import run_forked
 from tests.support.packages import project_files, write_files
 
 ROCMIMG = [sys.executable, "-m", "rocmimg"]
@@ -69,17 +70,22 @@ class Ran:
 
 
 def execute(*command, status=0, **options):
-    done = subprocess.run(
-        [str(part) for part in command], capture_output=True, text=True, **options
-    )
+    command = [str(part) for part in command]
+    return _ended_with(status, subprocess.run(command, capture_output=True, text=True, **options))
+
+
+def _ended_with(status, done):
     assert status is None or done.returncode == status, (
-        f"{command}\n{done.stdout[-5000:]}\n{done.stderr[-5000:]}"
+        f"{done.args}\n{done.stdout[-5000:]}\n{done.stderr[-5000:]}"
     )
     return Ran(done.returncode, done.stdout, done.stderr)
 
 
-def rocmimg(*arguments, program=ROCMIMG, **options):
-    ran = execute(*program, *arguments, **options)
+def rocmimg(*arguments, program=None, status=0, **options):
+    if program or options.keys() - {"env", "cwd"}:
+        ran = execute(*(program or ROCMIMG), *arguments, status=status, **options)
+    else:
+        ran = _ended_with(status, run_forked(arguments, **options))
     assert "--debug" in arguments or not re.search(r"(?m)^Traceback", ran.err), ran.err
     return ran
 
