@@ -72,7 +72,7 @@ def each_imports(expected: Expected) -> list[Result]:
 
     for status, found in problems.items():
         if found:
-            detail = f"{first_few(found, separator='; ')}. {FIX}"
+            detail = f"{first_few(dict.fromkeys(found), separator='; ')}. {FIX}"
             return [Result(status, detail, traceback="\n".join(printed))]
     if need_a_gpu:
         detail = f"{first_few(need_a_gpu)} cannot be imported without a GPU; the others import"
