@@ -59,7 +59,7 @@ def step_seconds(log):
 
 def seconds_in_checks(steps):
     """The stack checks start beside the project's step, so only what outlasts it counts."""
-    return max(steps["image-checks"], steps["stack-checks"] - steps["project"])
+    return max(steps["stack-checks"] - steps["project"], 0) + steps["image-checks"]
 
 
 def new_bytes(before, image):

@@ -1,7 +1,6 @@
 """The main job, on real TRL."""
 
 import json
-from pathlib import Path
 
 from tests.standin.images import tag
 from tests.support.containers import (
@@ -9,17 +8,11 @@ from tests.support.containers import (
     WITH_UV,
     hash_of_torch_and_triton,
     only,
-    python,
     shell,
     unpassed,
 )
 
 ONLINE = [f"--volume={CA_BUNDLE}:/ca:ro", "--env=SSL_CERT_FILE=/ca", "--env=PIP_CERT=/ca"]
-IMPORTS = """
-import liger_kernel
-from flash_attn import flash_attn_varlen_func
-from trl import GRPOTrainer
-"""
 
 
 def test_every_check_passes_and_the_report_names_the_stand_in(trl):
@@ -38,12 +31,9 @@ def test_torch_and_triton_are_the_bases_and_no_cuda_wheel_came(trl):
     assert shell(trl["image"], "pip check") == "No broken requirements found."
 
 
-def test_imports_work_and_one_grpo_step_runs_offline(trl):
-    script = (Path(__file__).parent / "grpo_step.py").read_text()
-    assert (
-        python(trl["image"], f"{IMPORTS}\n{script}").splitlines()[-1]
-        == "steps=1 weights_moved=True"
-    )
+def test_rehearsal_takes_a_grpo_step(trl):
+    (rehearsal,) = [check for check in trl["checks"] if check["id"] == "rehearsal"]
+    assert rehearsal["detail"].startswith("a GRPO step moved the weights")
 
 
 def test_everyday_commands_work_in_the_sealed_trl_image(trl):

@@ -42,11 +42,11 @@ def is_reachable(url):
         return False
 
 
-def substituted(recipe, folder):
+def substituted(recipe, folder, changes=()):
     """The target to build, the names of what was replaced, and the addresses out of reach."""
     stack = recipe.name
     components = {}
-    changes = {}
+    changes = dict(changes)
     addresses = [recipe.source.git]
     for component in recipe.components:
         name = component.name

@@ -28,19 +28,30 @@ def stand_in_for(recipe):
     return images.tag("pytorch")
 
 
-@pytest.fixture(scope="class")
-def built(request, tmp_path_factory):
-    """The image of the class's stack, for its first arch. It is removed before the next build."""
-    stack = request.cls.stack
-    tag = new_tag()
+#: They have libraries that need a newer HIP than the stand-ins' 5.2, so `native-libraries` fails.
+NEED_REAL_ROCM = ("miles", "openrlhf", "vime")
+
+
+def build(stack, folder, *flags, status=0, **changes):
+    """Build a stack for its first arch, with these changes to its recipe."""
     arch = load_target(stack).archs[0]
     recipe = load_target(stack).for_arch(arch)
-    target, replaced, unreachable = substituted(recipe, tmp_path_factory.mktemp(stack))
+    target, replaced, unreachable = substituted(recipe, folder, changes)
     if unreachable:
         pytest.skip(f"cannot reach {', '.join(unreachable)}")
     print(f"{stack}: substituted {', '.join(replaced) or 'nothing'}")
-    flags = [f"--arch={arch}", f"--base={stand_in_for(recipe)}", "--network=host", "--json"]
-    checks = rocmimg("build", target, *flags, "-t", tag).checks
+    flags += (f"--arch={arch}", f"--base={stand_in_for(recipe)}", "--network=host", "--json")
+    if stack in NEED_REAL_ROCM:
+        flags += ("--skip-check=native-libraries",)
+    return rocmimg("build", target, *flags, status=status).checks, recipe
+
+
+@pytest.fixture(scope="class")
+def built(request, tmp_path_factory):
+    """The image of the class's stack. It is removed before the next build."""
+    stack = request.cls.stack
+    tag = new_tag()
+    checks, recipe = build(stack, tmp_path_factory.mktemp(stack), "-t", tag)
     yield SimpleNamespace(tag=tag, checks=checks, recipe=recipe)
     docker("rmi", tag)
     if str(HOME) in docker("info"):  # the private engine, whose cache nobody else wants
@@ -69,15 +80,26 @@ class Stack:
     trainers = ()
     #: Python that runs first, where those imports need a GPU.
     first = ""
+    #: How its rehearsal ends.
+    rehearsal = ("passed", "builds with flash_attention_2")
 
     def test_builds_from_its_commit_with_every_check(self, built):
         assert (
             inspect(built.tag)["Config"]["Labels"]["org.opencontainers.image.revision"]
             == built.recipe.source.rev
         )
-        assert {
+        may_be_unchecked = {"gpu-imports", "kernel-data", "dependency-imports", "rehearsal"}
+        if self.stack in NEED_REAL_ROCM:
+            may_be_unchecked.add("native-libraries")
+        unchecked = {
             name for name, check in built.checks.items() if check["status"] == "not-checked"
-        } <= {"gpu-imports", "kernel-data"}
+        }
+        assert unchecked <= may_be_unchecked
+
+    def test_rehearsal_gets_as_far_as_a_cpu_allows(self, built):
+        status, words = self.rehearsal
+        assert built.checks["rehearsal"]["status"] == status, built.checks["rehearsal"]
+        assert words in built.checks["rehearsal"]["detail"]
 
     def test_trainers_import(self, built):
         for module in self.trainers:
@@ -114,12 +136,17 @@ class TestVerl(StackWithSmoke):
 class TestVime(StackWithSmoke):
     stack = "vime"
     trainers = ("vime.backends.megatron_utils.actor", "train_async")
+    rehearsal = ("passed", "finds Megatron and parses")
 
     def test_launchers_own_path_finds_megatron(self, built):
         origin = origin_of(
             "megatron.training", built.tag, "--env=PYTHONPATH=/workspace/vime:/root/Megatron-LM/"
         )
         assert origin == "/root/Megatron-LM/megatron/training/__init__.py"
+
+    def test_rehearsal_fails_without_the_link_as_in_release_0_1_0(self, built, tmp_path):
+        checks, _ = build("vime", tmp_path, status=1, reset=["shell"])
+        assert "No module named 'megatron.training'" in checks["rehearsal"]["detail"]
 
 
 class TestOpenrlhf(Stack):
@@ -143,6 +170,15 @@ class TestAstraflow(StackWithSmoke):
         torchrun.chmod(0o755)
         assert run_smoke(built.tag, f"--volume={torchrun}:/opt/venv/bin/torchrun").status == status
 
+    def test_rehearsal_fails_on_the_source_of_release_0_1_0(self, tmp_path):
+        released = {
+            "source": {"rev": "743258c0ad6ef02f0daa0c5d2a47fd642c33ef8b"},
+            "exclude-newer": "2026-07-14",
+            "add": ["networkx==3.3"],
+        }
+        checks, _ = build("astraflow", tmp_path, status=1, **released)
+        assert "kernels" in checks["rehearsal"]["detail"]
+
     def test_trainer_uses_the_flash_attn_that_was_checked(self, built):
         code = (
             "from astraflow.train_worker.api.cli_args import TrainEngineConfig as it; "
@@ -155,6 +191,7 @@ class TestAstraflow(StackWithSmoke):
 class TestMiles(StackWithSmoke):
     stack = "miles"
     trainers = ("miles.backends.megatron_utils.actor", "miles.backends.fsdp_utils.actor", "train")
+    rehearsal = ("passed", "finds Megatron and parses")
     first = f"{HOLLOW}\nshow_sglang_a_gpu()\nadd_what_only_the_miles_fork_has()"
 
     def test_its_own_tests_come_before_megatrons(self, built):

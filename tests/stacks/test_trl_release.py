@@ -46,7 +46,7 @@ def test_rendered_context_builds_with_plain_docker(tmp_path):
     execute(*command[:3], image := new_tag(), *command[4:])
     report = json.loads(shell(image, "cat /opt/rocmimg/reports/image-checks.json"))
     assert unpassed(report["checks"]) == {"kernel-data": "not-checked"}
-    assert len(report["checks"]) == 10
+    assert len(report["checks"]) == 16
 
 
 def test_same_recipe_builds_with_podman():
@@ -54,10 +54,7 @@ def test_same_recipe_builds_with_podman():
     built = rocmimg(
         "build", "trl", *TRL_FLAGS, "--engine=podman", "-t", image := new_tag(), "--json"
     ).json["images"][0]
-    assert unpassed(built["checks"]) == {
-        "flash-attn-limits": "warning",
-        "kernel-data": "not-checked",
-    }
+    assert unpassed(built["checks"]) == {"kernel-data": "not-checked"}
     assert (
         python(image, "import liger_kernel, trl; print(trl.__version__)", engine="podman")
         == "1.9.0"

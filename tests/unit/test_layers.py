@@ -56,6 +56,8 @@ def test_probe_imports_nothing_of_the_hosts():
         "torch",
         "triton",
         "flash_attn",
+        "transformers",
+        "tokenizers",
         "numpy",
         "packaging",
         "pip",

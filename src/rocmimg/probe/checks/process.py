@@ -66,7 +66,9 @@ def run_python(
         return ended
 
 
-def run_program(command: list[str], seconds: float | None) -> ChildExit:
+def run_program(
+    command: list[str], seconds: float | None, variables: dict[str, str] | None = None
+) -> ChildExit:
     """Run a program with a time limit, and say how it ended. It gives no answer."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         # A cached kernel would prove nothing about this image.
@@ -76,7 +78,7 @@ def run_program(command: list[str], seconds: float | None) -> ChildExit:
         }
         process = subprocess.Popen(
             command,
-            env=os.environ | empty_caches,
+            env=os.environ | empty_caches | (variables or {}),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

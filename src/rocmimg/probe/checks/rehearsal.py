@@ -11,6 +11,7 @@ from .process import ERROR_LINE, TRACEBACK_LINES, ChildExit, run_program
 
 #: With this status a rehearsal says that it cannot go on without a GPU.
 NEEDS_A_GPU = 77
+HELPERS = Path(__file__).parents[1] / "rehearsing"
 GPU_DEVICE = "/dev/kfd"
 #: The kernel's lists of what is set up for IPv4 and IPv6, and the column that names the interface.
 INTERFACE_COLUMNS = {"/proc/net/route": 0, "/proc/net/if_inet6": 5}
@@ -23,7 +24,9 @@ def command_succeeds(expected: Expected) -> Result:
         detail = "it needs a container with no GPU and no network, which `rocmimg verify` makes"
         return Result(Status.NOT_CHECKED, detail)
     command = ["bash", "-euo", "pipefail", "-c", expected.rehearsal]
-    return _judge(run_program(command, expected.rehearsal_timeout), expected)
+    folders = filter(None, [os.environ.get("PYTHONPATH"), str(HELPERS)])
+    variables = {"PYTHONPATH": os.pathsep.join(folders), "HF_HUB_OFFLINE": "1"}
+    return _judge(run_program(command, expected.rehearsal_timeout, variables), expected)
 
 
 def _has_network() -> bool:

@@ -1,0 +1,1 @@
+"""A folder that rehearsals get on their PYTHONPATH."""
