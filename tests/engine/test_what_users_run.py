@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from tests.standin.tiny import SITE, TAG
-from tests.support.containers import derive, docker, rocmimg, verify
+from tests.support.containers import SKIP_OPTIONAL_CHECKS, derive, docker, rocmimg, verify
 from tests.support.packages import write_files
 
 VENDORED = {"kernels/triton/__init__.py": ""}
 WITHOUT_SITE = r'#!/bin/sh\nexec python3 -S "$@"'
-LATE_RUN = f"{{% block metadata %}}{{{{ super() }}}}\nRUN rm {SITE}/torch/hub.py\n{{% endblock %}}"
+LATE_BLOCK = "{% block metadata %}{{ super() }}\nINSTRUCTION\n{% endblock %}"
 
 
 def test_pythonpath_that_hides_triton_fails_the_build(app):
@@ -19,9 +19,20 @@ def test_pythonpath_that_hides_triton_fails_the_build(app):
     assert "takes triton from /workspace/" in said
 
 
-def test_run_in_the_last_block_is_checked_too(app):
-    project = app(recipe={"template": "late.j2"}, files={"late.j2": LATE_RUN})
-    assert "protected-files: torch" in project.build(status=1).err
+@pytest.mark.parametrize(
+    ("instruction", "words"),
+    [
+        (f"RUN rm {SITE}/torch/hub.py", "protected-files: torch"),
+        ("ENV PYTHONWARNINGS=error", "torch-hip: "),
+    ],
+)
+def test_last_block_is_checked_too(app, instruction, words):
+    base = derive(
+        TAG, f"RUN echo 'import warnings; warnings.warn(\"old\")' >> {SITE}/torch/version.py"
+    )
+    files = {"late.j2": LATE_BLOCK.replace("INSTRUCTION", instruction)}
+    project = app(base=base, recipe={"template": "late.j2"}, files=files)
+    assert words in project.build(*SKIP_OPTIONAL_CHECKS, every_check=True, status=1).err
 
 
 def test_home_folder_cannot_hide_triton(app, tmp_path):

@@ -65,13 +65,13 @@ def fill_template(name: str, override: str | None, /, **values: object) -> bytes
     environment.filters |= {"quoted": quoted, "pairs": pairs, "json": json.dumps}
     shipped = environment.get_template(name)
     if not override:
-        return shipped.render(stages=_Stages(), **values).encode()
+        return shipped.render(stages=_Stages(), replaced_blocks=(), **values).encode()
     try:
         template = environment.get_template("recipe")
         unknown = sorted(set(template.blocks) - set(shipped.blocks))
         if unknown or not template.blocks:
             message = f"{override} replaces no block of the template: {unknown}"
             raise InputError(message, f"The blocks are {', '.join(shipped.blocks)}.")
-        return template.render(stages=_Stages(), **values).encode()
+        return template.render(stages=_Stages(), replaced_blocks=template.blocks, **values).encode()
     except jinja2.TemplateError as error:
         raise InputError(f"{override}: {error}", "Correct the template.") from error
