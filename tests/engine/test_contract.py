@@ -298,3 +298,11 @@ def test_kept_step_has_its_mounts_variables_and_secrets(user, shop):
     assert inside.out.startswith(f"mint not-in-any-layer gfx942\n{shop.name}\n")
     assert "on fire" in inside.err
     assert "not-in-any-layer" not in ran.out + ran.err
+
+
+def test_run_takes_a_user_a_folder_a_device_and_any_flag(user, shop):
+    flags = ["--gpus=none", "--network=none", "--user=12:34", "--workdir=/tmp"]
+    flags += ["--device=/dev/zero:/dev/extra", "--engine-flag=--hostname=node1"]
+    script = "test -c /dev/extra && echo $(id -u):$(id -g) $PWD $HOSTNAME"
+    ran = user.rocmimg("run", shop.tag, *flags, "--", "bash", "-c", script)
+    assert ran.out == "12:34 /tmp node1\n"

@@ -323,3 +323,15 @@ def test_value_given_with_e_goes_before_the_hosts(tmp_path):
     run = Run.model_validate({"forward": ["MODE"]})
     arguments = run_arguments(DOCKER, "image", ["cmd"], run, options, host)[0]
     assert [flag for flag in arguments if "MODE" in flag] == ["--env=MODE=given"]
+
+
+def test_users_own_flags_come_last_so_that_they_win(tmp_path):
+    options = {"devices": ["/dev/fuse"], "user": "7:8", "name": "job", "workdir": "/data"}
+    arguments = flags(tmp_path, gpus="none", engine_flags=["--ipc=private"], **options)
+    own = ["--device=/dev/fuse", "--user=7:8", "--name=job", "--workdir=/data", "--ipc=private"]
+    assert arguments[-7:] == [*own, "image", "cmd"]
+
+
+def test_engine_flag_whose_value_stands_apart_is_refused(tmp_path):
+    with pytest.raises(InputError, match="'node1' is not a flag"):
+        flags(tmp_path, gpus="none", engine_flags=["--hostname", "node1"])

@@ -44,6 +44,13 @@ class RunOptions:
     network: str | None = None
     privileged: bool = False
     terminal: bool = False
+    #: More devices, each as the engine's --device takes it.
+    devices: Sequence[str] = ()
+    user: str | None = None
+    name: str | None = None
+    workdir: str | None = None
+    #: Passed to the engine as they are, after all of ours.
+    engine_flags: Sequence[str] = ()
 
 
 class RunCommand(NamedTuple):
@@ -88,7 +95,25 @@ def run_arguments(
     variables = _pass_variables(values, run, options, host)
     flags += variables.arguments
     flags += [f"--volume={volume}" for volume in options.volumes]
+    flags += _users_own_flags(options)
     return RunCommand([*flags, image, *command], variables.secrets)
+
+
+def _users_own_flags(options: RunOptions) -> list[str]:
+    flags = [f"--device={device}" for device in options.devices]
+    for name, value in (
+        ("user", options.user),
+        ("name", options.name),
+        ("workdir", options.workdir),
+    ):
+        if value:
+            flags.append(f"--{name}={value}")
+    for flag in options.engine_flags:
+        if not flag.startswith("-"):  # the engine would take it for the image
+            hint = "Join a flag and its value, as in --engine-flag=--hostname=node1."
+            raise InputError(f"{flag!r} is not a flag", hint)
+        flags.append(flag)
+    return flags
 
 
 def forwarded_names(run: Run) -> list[str]:

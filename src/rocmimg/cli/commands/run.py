@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import Any
 
 import click
 
@@ -31,6 +32,19 @@ from rocmimg.cli.terminal import TerminalProgress, say, warn
     help="Mount a folder. Repeatable.",
 )
 @click.option("--network", metavar="MODE", help="The container's network.")
+@click.option(
+    "--device", "devices", multiple=True, metavar="PATH", help="Pass one more device. Repeatable."
+)
+@click.option("--user", metavar="USER[:GROUP]", help="Run as this user, and not the image's.")
+@click.option("--name", metavar="NAME", help="Name the container.")
+@click.option("--workdir", metavar="FOLDER", help="Start in this folder of the container.")
+@click.option(
+    "--engine-flag",
+    "engine_flags",
+    multiple=True,
+    metavar="FLAG",
+    help="Pass a flag to the engine's run, as in --engine-flag=--hostname=node1. Repeatable.",
+)
 @click.option("--privileged", is_flag=True, help="Give the container every privilege.")
 @click.option("--print", "only_print", is_flag=True, help="Print the command and do not run it.")
 @flags.starting
@@ -41,12 +55,8 @@ def run(
     arch: str | None,
     registry: str | None,
     engine: str | None,
-    gpus: str | None,
-    env: tuple[str, ...],
-    volumes: tuple[str, ...],
-    network: str | None,
-    privileged: bool,
     only_print: bool,
+    **settings: Any,
 ) -> None:
     """Start a stack or an image with this machine's GPUs."""
     import shlex
@@ -57,7 +67,7 @@ def run(
 
     chosen_engine = find_engine(engine)
     on_terminal = sys.stdin.isatty() and sys.stdout.isatty()
-    options = RunOptions(gpus, env, volumes, network, privileged, on_terminal)
+    options = RunOptions(terminal=on_terminal, **settings)
     wanted = Wanted(target, command, smoke, arch, registry)
     with TerminalProgress(verbose=True) as progress:
         start = prepare_run(chosen_engine, wanted, options, progress, starts_here=not only_print)
