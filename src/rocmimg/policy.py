@@ -188,6 +188,15 @@ class Variants(_Table):
     difference: str
 
 
+class NicKind(_Table):
+    """A make of RDMA NIC, and the provider that libibverbs needs for it."""
+
+    maker: str
+    provider: str
+    #: How to get the provider into an image.
+    get: str
+
+
 class RuntimePolicy(_Table):
     """constraints/runtime.toml: what packages need of the image once they run."""
 
@@ -200,6 +209,7 @@ class RuntimePolicy(_Table):
     versioned_libraries: dict[str, VersionedLibrary]
     undeclared_needs: list[UndeclaredNeed]
     variants: list[Variants]
+    nics: dict[str, NicKind]
 
 
 class Policy(_Table):
@@ -301,7 +311,7 @@ class Policy(_Table):
             "cuda_only": list(self.cuda_only),
             "machines": {str(entry.machine): name for name, entry in targets.items()},
             "generic_targets": {name: entry.covers for name, entry in self.gfx.generic.items()},
-            **self.runtime.model_dump(exclude={"undeclared_needs", "variants"}),
+            **self.runtime.model_dump(exclude={"undeclared_needs", "variants", "nics"}),
         }
 
 

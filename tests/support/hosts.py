@@ -18,3 +18,14 @@ def gpu_host(root, versions=(90402,) * 8, files=None):
         )
         tree[f"dev/dri/renderD{128 + index}"] = ""
     return write_files(root, tree | (files or {}))
+
+
+def add_nics(root, **drivers):
+    """RDMA NICs by name, each with its kernel driver. Plain files stand in for the devices."""
+    write_files(root, {"dev/infiniband/rdma_cm": "", "dev/infiniband/umad0": ""})
+    for number, (name, driver) in enumerate(drivers.items()):
+        write_files(root, {f"dev/infiniband/uverbs{number}": ""})
+        device = root / f"sys/class/infiniband/{name}/device"
+        device.mkdir(parents=True)
+        (device / "driver").symlink_to(f"../../../bus/pci/drivers/{driver}")
+    return root

@@ -10,6 +10,7 @@ from xdist.scheduler import LoadScopeScheduling
 KEPT_TOGETHER = (
     "tests/engine/test_built_image.py",
     "tests/engine/test_publishing.py",
+    "tests/engine/test_rdma.py",
     "tests/engine/test_trl.py",
     "tests/local/test_file_checks.py",
     "tests/local/test_seal.py",

@@ -7,12 +7,12 @@ import resource
 import shutil
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from rocmimg.engine import BuildRequest, EngineFacts, find_engine
 from rocmimg.errors import RocmimgError
 from rocmimg.launch.devices import rootless_obstacle, selinux_confines, selinux_obstacle
+from rocmimg.launch.diagnosis import Diagnosis
 from rocmimg.launch.host import HIP_MASK, KFD, ROCR_MASK, Host, is_open_to_everyone, mask_of_first
 from rocmimg.launch.run import DEFAULT_LIMITS
 from rocmimg.probe.vocabulary import Status
@@ -20,16 +20,6 @@ from rocmimg.probe.vocabulary import Status
 #: Less free disk than this is a warning. A serving base with a project on top takes about 75 GB.
 COMFORTABLE_BYTES = 100e9
 _MIB = 1024 * 1024
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    """One row of `rocmimg doctor`: what was examined, how it stands, and what to do about it."""
-
-    id: str
-    status: Status
-    detail: str
-    fix: str = ""
 
 
 def examine_engine(name: str | None, host: Host) -> Iterator[Diagnosis]:

@@ -97,10 +97,14 @@ class Host:
 
         Either a device cgroup forbids it, or our own container was given others and not this one.
         """
+        if not self.path(device).exists():
+            return any(self.path("/dev/dri").glob("renderD*"))
+        return self.is_forbidden(device)
+
+    def is_forbidden(self, device: str) -> bool:
+        """Tell whether a device cgroup keeps this process from a node."""
         try:
             os.close(os.open(self.path(device), os.O_RDONLY))
-        except FileNotFoundError:
-            return any(self.path("/dev/dri").glob("renderD*"))
         except OSError as error:
             # EACCES is only a group that we lack, and that the engine may have.
             return error.errno == errno.EPERM

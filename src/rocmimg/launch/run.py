@@ -11,7 +11,8 @@ from typing import NamedTuple
 from rocmimg.engine import PLATFORM_FLAG, EngineFacts
 from rocmimg.errors import InputError
 from rocmimg.launch.devices import device_flags
-from rocmimg.launch.host import NO_GPUS, Host
+from rocmimg.launch.host import NO_GPUS, Host, is_open_to_everyone
+from rocmimg.launch.rdma import rdma_devices
 from rocmimg.probe.cpus import cpu_quota
 from rocmimg.recipe.model import Run
 from rocmimg.secrets import is_secret
@@ -44,6 +45,8 @@ class RunOptions:
     network: str | None = None
     privileged: bool = False
     terminal: bool = False
+    #: Pass the host's RDMA devices, if it has any.
+    rdma: bool = True
     #: More devices, each as the engine's --device takes it.
     devices: Sequence[str] = ()
     user: str | None = None
@@ -77,6 +80,10 @@ def run_arguments(
     flags.append(PLATFORM_FLAG)
     if options.gpus != NO_GPUS:
         flags += device_flags(host, engine, options.gpus)
+    if options.rdma and (devices := rdma_devices(host)):
+        flags += [flag for flag in _rdma_flags(devices, engine, host) if flag not in flags]
+        # A NIC reads and writes only memory that is locked.
+        run = run.model_copy(update={"ulimits": {"memlock": _UNLIMITED} | run.ulimits})
     flags += _limit_flags(engine, run, host)
     if network := options.network or run.network:
         flags.append(f"--network={network}")
@@ -97,6 +104,16 @@ def run_arguments(
     flags += [f"--volume={volume}" for volume in options.volumes]
     flags += _users_own_flags(options)
     return RunCommand([*flags, image, *command], variables.secrets)
+
+
+def _rdma_flags(devices: list[str], engine: EngineFacts, host: Host) -> list[str]:
+    flags = [f"--device={device}" for device in devices]
+    if engine.rootless:
+        return flags
+    closed = [device for device in devices if not is_open_to_everyone(host.path(device))]
+    flags += [f"--group-add={group}" for group in host.groups(closed)]
+    # With this, root may lock any amount even where the limit cannot be raised.
+    return [*flags, "--cap-add=IPC_LOCK"]
 
 
 def _users_own_flags(options: RunOptions) -> list[str]:

@@ -11,10 +11,13 @@ from pathlib import Path
 from rocmimg.engine import Engine
 from rocmimg.launch import export, images
 from rocmimg.launch.devices import launch_warnings, require_gpus
+from rocmimg.launch.diagnosis import Diagnosis
 from rocmimg.launch.export import ExportFormat
 from rocmimg.launch.host import NO_GPUS, Host
 from rocmimg.launch.images import Launch
+from rocmimg.launch.rdma import examine_rdma, rdma_devices
 from rocmimg.launch.run import RunCommand, RunOptions, run_arguments
+from rocmimg.probe.vocabulary import Status
 from rocmimg.progress import Progress
 from rocmimg.recipe.load import load_target
 
@@ -69,7 +72,21 @@ def prepare_run(
     engine_flags = start.arguments[: start.arguments.index(found.name)]
     for warning in launch_warnings(host, facts, engine_flags):
         progress.warn(warning)
+    if options.rdma and found.image and rdma_devices(host):
+        for row in examine_rdma(host, engine, found.image, found.name):
+            if row.status is Status.WARNING:
+                progress.warn(f"{row.detail}. {row.fix} --no-rdma goes without.")
     return start
+
+
+def examine_image(
+    engine: Engine, target: str, registry: str | None, progress: Progress
+) -> list[Diagnosis]:
+    """Find a target's image as `run` would, and compare it with this machine's RDMA NICs."""
+    host = Host()
+    found = images.find_image(engine, target, host.arch(), registry, progress)
+    assert found.image  # it is None only when pulling is not allowed
+    return examine_rdma(host, engine, found.image, found.name)
 
 
 def _secrets_in_recipe(target: str, arch: str | None) -> list[str]:

@@ -68,6 +68,10 @@ def _answer(command: str, request: Mapping[str, Any], home: Path) -> object:
         from .checks import runner
 
         return runner.verify(home, request)
+    if command == ProbeCommand.RDMA:
+        from .checks import rdma
+
+        return rdma.describe()
     if command == ProbeCommand.GUARD:
         seal.apply_guard(request["files"])
         for fingerprints in home.glob(seal.FINGERPRINT_FILES):

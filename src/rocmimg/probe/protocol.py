@@ -32,6 +32,7 @@ class ProbeCommand(Word):
     INVENTORY = "inventory"
     METADATA = "metadata"
     VERIFY = "verify"
+    RDMA = "rdma"
     GUARD = "guard"
     IS_GUARDED = "is-guarded"
     UNGUARD = "unguard"

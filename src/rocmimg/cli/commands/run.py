@@ -35,6 +35,7 @@ from rocmimg.cli.terminal import TerminalProgress, say, warn
 @click.option(
     "--device", "devices", multiple=True, metavar="PATH", help="Pass one more device. Repeatable."
 )
+@click.option("--rdma/--no-rdma", default=True, help="Pass this machine's RDMA devices, if any.")
 @click.option("--user", metavar="USER[:GROUP]", help="Run as this user, and not the image's.")
 @click.option("--name", metavar="NAME", help="Name the container.")
 @click.option("--workdir", metavar="FOLDER", help="Start in this folder of the container.")

@@ -56,6 +56,7 @@ CHECKS = (
     Check("interpreters", "interpreters.find_protected_modules", Phase.IMAGE),
     Check("variables", "variables.none_is_harmful", Phase.IMAGE, is_light=True),
     Check("first-use", "first_use.can_compile", Phase.IMAGE, is_light=True),
+    Check("rdma-providers", "rdma.providers_load", Phase.IMAGE, is_light=True),
     Check("lock", "packages.installed_set_is_locked", Phase.IMAGE, is_light=True),
     Check("requirements", "packages.requirements_hold", Phase.IMAGE, is_light=True),
     Check("shadowing", "imports.nothing_shadowed", Phase.IMAGE),

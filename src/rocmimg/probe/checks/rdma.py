@@ -1,0 +1,99 @@
+"""Finds out which of libibverbs' providers load. Without its NIC's, RCCL falls back to TCP."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from pathlib import Path
+from typing import TypedDict
+
+from ..vocabulary import Status
+from .model import Expected, Result, first_few
+from .process import run_python
+
+SETTINGS = "/etc/libibverbs.d/*"
+VERBS = "libibverbs.so.1"
+SECONDS = 60
+#: Answers with the loader's complaint about each library, or "", and the files that are loaded.
+LOAD_SCRIPT = """
+import ctypes, json, os, sys
+complaints = {}
+for name in sys.argv[1:-1]:
+    try:
+        ctypes.CDLL(name, os.RTLD_NOW)
+        complaints[name] = ""
+    except OSError as error:
+        complaints[name] = str(error)
+with open("/proc/self/maps") as maps, open(sys.argv[-1], "w") as answer:
+    json.dump([complaints, [line.split()[-1] for line in maps]], answer)
+"""
+#: In libibverbs, the patterns by which it makes a provider's file name.
+NAME_PATTERN = re.compile(rb"[\w/.+-]*lib%s-rdmav\d+\.so")
+
+
+class Verbs(TypedDict):
+    """What an environment has for RDMA. An empty complaint means that it loads."""
+
+    library: str
+    #: By the name of each provider that libibverbs is set up to load.
+    providers: dict[str, str]
+
+
+def providers_load(_: Expected) -> list[Result]:
+    """Warn of each provider that is set up and does not load. An image need not have any."""
+    if not _configured_names():
+        return []
+    verbs = describe()
+    complaints = {"libibverbs": verbs["library"], **verbs["providers"]}
+    if broken := [f"{name}: {text}" for name, text in complaints.items() if text]:
+        fix = "On such a NIC, RCCL falls back to TCP. Install a build for this image's system."
+        return [Result(Status.WARNING, f"{first_few(broken, separator='; ')}. {fix}")]
+    return [Result(Status.PASSED, first_few(sorted(verbs["providers"]), limit=20))]
+
+
+def describe() -> Verbs:
+    """Load libibverbs and each of its providers, looking where it would."""
+    complaints, loaded = _load([VERBS])
+    patterns = []
+    for path in {path for path in loaded if os.path.basename(path).startswith("libibverbs.so")}:
+        patterns += [found.decode() for found in NAME_PATTERN.findall(Path(path).read_bytes())]
+    candidates = {name: _files_for(name, patterns) for name in _configured_names()}
+    of_files, _ = _load([file for files in candidates.values() for file in files])
+    providers = {}
+    for name, files in candidates.items():
+        texts = [of_files[file] for file in files]
+        # The complaint about a file that is there says more than that another is not.
+        telling = [of_files[file] for file in files if os.path.exists(file)]
+        providers[name] = "" if "" in texts else [*telling, *texts, "it has no library"][0]
+    return Verbs(library=complaints[VERBS], providers=providers)
+
+
+def _configured_names() -> list[str]:
+    names = []
+    for file in filter(os.path.isfile, sorted(glob.glob(SETTINGS))):
+        names += re.findall(r"(?m)^\s*driver\s+(\S+)", Path(file).read_text("utf-8", "replace"))
+    listed = os.environ.get("RDMAV_DRIVERS", os.environ.get("IBV_DRIVERS", ""))
+    return list(dict.fromkeys([*names, *filter(None, re.split("[:;]", listed))]))
+
+
+def _files_for(name: str, patterns: list[str]) -> list[str]:
+    """Return the files that libibverbs tries. If it is missing, return those that it might."""
+    if name.startswith("/"):
+        return glob.glob(f"{glob.escape(name)}-rdmav*.so")
+    if not patterns:
+        return glob.glob(f"/usr/lib*/*/libibverbs/lib{glob.escape(name)}-rdmav*.so")
+    # The linker may have stored the bare name as the end of the one with a folder.
+    bare = [os.path.basename(pattern) for pattern in patterns]
+    return [pattern.replace("%s", name) for pattern in dict.fromkeys([*patterns, *bare])]
+
+
+def _load(libraries: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Return the complaint about each library, and the paths of all that was loaded."""
+    child = run_python(["-c", LOAD_SCRIPT, *libraries], SECONDS)
+    if child.answer is not None:
+        complaints, loaded = child.answer
+        return complaints, loaded
+    if len(libraries) <= 1:
+        return dict.fromkeys(libraries, f"loading it ends the process ({child.trouble})"), []
+    return {library: _load([library])[0][library] for library in libraries}, []
