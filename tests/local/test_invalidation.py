@@ -24,7 +24,8 @@ from tests.support.packages import project_files, write_files
 AFTER_THE_SEAL = {"stack-checks", "project", "image-checks", "image"}
 PROJECT = AFTER_THE_SEAL - {"stack-checks"}
 MAIN_CHAIN = {"dependencies", "components", "seal", *AFTER_THE_SEAL}
-EVERYTHING = {"base", "build-part", "project-tools", *MAIN_CHAIN}
+INSTALLER = {"installer-files", "installer"}
+EVERYTHING = {*INSTALLER, "base", "build-part", "project-tools", *MAIN_CHAIN}
 
 
 def cache_keys(files):
@@ -82,7 +83,7 @@ CHANGES = {
     "nothing": ({}, set()),
     "source": ({"files": {"app/__init__.py": "# edited"}}, PROJECT),
     "ignored file": ({"files": {"__pycache__/x.pyc": ""}}, set()),
-    "base": ({"base": "1" * 64}, EVERYTHING),
+    "base": ({"base": "1" * 64}, EVERYTHING - INSTALLER),
     "arch": ({"arch": "gfx950"}, {"build-part", "components", "seal", *AFTER_THE_SEAL}),
     "dependency": ({"recipe": {"add": ["b"]}}, MAIN_CHAIN),
     "imports": ({"recipe": {"imports": ["a"]}}, PROJECT),
@@ -114,7 +115,8 @@ def test_change_reaches_exactly_its_stages_and_the_immutable_tag(
         if edit:
             shipped(*edit)
         write_files(tmp_path / "part", project_files("part") | (part or {}))
-        recipe = {"components": [{"name": "part", "path": "../part"}]} | (recipe or {})
+        usual = {"components": [{"name": "part", "path": "../part"}], "imports": ["app"]}
+        recipe = usual | (recipe or {})
         planned = plan(files=project_files("app", ["a"]) | (files or {}), recipe=recipe, arch=arch)
         planned = replace(
             planned, inventory=replace(planned.inventory, fingerprints=tmp_path / "fingerprints")
