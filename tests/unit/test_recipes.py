@@ -188,7 +188,11 @@ def test_shipped_schema_is_current(cli):
 
 def test_recipes_are_short_and_the_source_names_no_stack():
     for name, path in builtin_recipes().items():
-        assert len(path.read_text().splitlines()) <= (80 if name in ("miles", "vime") else 40)
+        recipe = tomlkit.parse(path.read_text())
+        recipe.pop("rehearsal", None)  # a program, which says nothing of how the image is built
+        assert len(tomlkit.dumps(recipe).strip().splitlines()) <= (
+            80 if name in ("miles", "vime") else 40
+        )
     names = re.compile(rf"\b({'|'.join(builtin_recipes())})\b", re.IGNORECASE)
     assert [path for path in (ROOT / "src").rglob("*.py") if names.search(path.read_text())] == []
 
