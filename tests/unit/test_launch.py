@@ -325,6 +325,24 @@ def test_value_given_with_e_goes_before_the_hosts(tmp_path):
     assert [flag for flag in arguments if "MODE" in flag] == ["--env=MODE=given"]
 
 
+@pytest.mark.parametrize(
+    ("env", "node"),
+    [
+        ({"ROCR_VISIBLE_DEVICES": "GPU-00000000000000A2"}, "renderD130"),
+        ({"ROCR_VISIBLE_DEVICES": "4,7", "CUDA_VISIBLE_DEVICES": "1"}, "renderD135"),
+    ],
+)
+def test_masks_are_read_as_the_runtime_reads_them(tmp_path, env, node):
+    assert devices(flags(gpu_host(tmp_path), env)) == ["kfd", node]
+
+
+def test_beginning_of_a_uuid_names_a_gpu_only_if_no_other_has_it(tmp_path):
+    mask = {"ROCR_VISIBLE_DEVICES": "GPU-0000"}
+    assert len(Host(gpu_host(tmp_path / "one", [90402]), mask).visible()) == 1
+    with pytest.raises(InputError, match="names GPU GPU-0000"):
+        Host(gpu_host(tmp_path / "eight"), mask).visible()
+
+
 def test_users_own_flags_come_last_so_that_they_win(tmp_path):
     options = {"devices": ["/dev/fuse"], "user": "7:8", "name": "job", "workdir": "/data"}
     arguments = flags(tmp_path, gpus="none", engine_flags=["--ipc=private"], **options)

@@ -124,10 +124,10 @@ class Host:
         """Return the GPUs that the masks leave.
 
         Each mask counts within the one before it: the scheduler's, then HIP's, then the user's
-        `choice`. CUDA's variable stands in for HIP's when neither of AMD's is set.
+        `choice`. CUDA's variable stands in for HIP's, unless it is only Slurm's copy of its own.
         """
         hip_variable = _CUDA_MASK
-        if HIP_MASK in self.env or ROCR_MASK in self.env:
+        if HIP_MASK in self.env or self.env.get(_CUDA_MASK) == self.env.get(ROCR_MASK):
             hip_variable = HIP_MASK
         gpus = _apply_mask(self.gpus, ROCR_MASK, self.env.get(ROCR_MASK))
         gpus = _apply_mask(gpus, hip_variable, self.env.get(hip_variable))
@@ -178,18 +178,22 @@ def _apply_mask(gpus: list[Gpu], origin: str, mask: str | None) -> list[Gpu]:
     """Return the GPUs that a mask names, by index or UUID. `origin` is its variable or flag."""
     if mask is None or mask == ALL_GPUS:
         return gpus
-    known = {}
-    for index, gpu in enumerate(gpus):
-        known[str(index)] = gpu
-        known[gpu.uuid] = gpu
     selected = []
     entries = [entry.strip() for entry in mask.split(",")]
     for entry in dict.fromkeys(entries):
         if entry in ("", "-1"):
             continue
-        if entry not in known:
+        named = [gpu for index, gpu in enumerate(gpus) if _names(entry, index, gpu)]
+        if len(named) != 1:
             message = f"{origin} names GPU {entry}, but there are {len(gpus)} to choose from"
             hint = f"Indexes start at 0, and count within {ROCR_MASK} when that is set."
             raise InputError(message, hint)
-        selected.append(known[entry])
+        selected += named
     return selected
+
+
+def _names(entry: str, index: int, gpu: Gpu) -> bool:
+    """As the runtime does, take a UUID in either case, and its beginning for the whole."""
+    if entry.upper().startswith("GPU-"):
+        return gpu.uuid.upper().startswith(entry.upper())
+    return entry == str(index)
