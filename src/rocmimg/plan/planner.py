@@ -180,7 +180,7 @@ def _project_source(context: Context) -> Tree | Path:
     if is_wheel(payload):
         return payload
     tree = project_tree(as_tree(payload), recipe)
-    own_patches = [patch for patch in recipe.patches if not (patch.component or patch.directory)]
+    own_patches = [patch for patch in recipe.patches if patch.is_for_source]
     return tree.patched([patch_file(patch, tree) for patch in own_patches])
 
 

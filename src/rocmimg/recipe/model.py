@@ -141,6 +141,11 @@ class Patch(Table):
     replaces: list[Name] = []
     """Protected packages that it changes."""
 
+    @property
+    def is_for_source(self) -> bool:
+        """Whether it is applied to the project's own source."""
+        return not (self.component or self.directory)
+
 
 class Shell(Table):
     """A bash script that runs as root. Any failing command fails the build."""

@@ -7,14 +7,15 @@ import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from uv import find_uv_bin
 
 from rocmimg.errors import InputError
-from rocmimg.image import labels
+from rocmimg.image import labels, source_record
 from rocmimg.image.base import Base
 from rocmimg.image.inventory import BASE_FINGERPRINTS
+from rocmimg.image.source_record import SourceRecord
 from rocmimg.plan.lock import Resolution
 from rocmimg.plan.model import Plan
 from rocmimg.plan.uv import Uv
@@ -30,6 +31,7 @@ from rocmimg.render.template import fill_template
 from rocmimg.seal.files import Seal, make_seal, unset_hook
 from rocmimg.secrets import hide, is_secret
 from rocmimg.sources.screening import RENDERED_MARKER
+from rocmimg.sources.tree import Tree
 from rocmimg.system import storage
 from rocmimg.system.indexes import Index
 from rocmimg.system.probe_runner import probe_files
@@ -38,6 +40,7 @@ MARKER = RENDERED_MARKER
 FOLDERS = ("installer", "steps", "stack-checks", "state", "project")
 #: Where a stage of checks leaves its report.
 REPORTS = "/tmp/rocmimg-reports"
+_BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 
 
 def require_safe_output(folder: Path, sources: Iterable[Path]) -> None:
@@ -149,6 +152,8 @@ def render(
         BASE_FINGERPRINTS: inventory.fingerprints_of(set(plan.protected).difference(plan.removed)),
         "lock.json": plan.lock.dumps().encode(),
     }
+    if isinstance(plan.source, Tree):
+        state[source_record.FILE] = _source_record(plan, plan.source).model_dump_json().encode()
     dockerfile = fill_template(
         "Dockerfile.j2",
         plan.recipe.template,
@@ -206,6 +211,20 @@ def _project_files(plan: Plan) -> Files:
     for name, pruned in plan.needs.pruned.items():
         files[name] = pruned.text.encode()
     return files
+
+
+def _source_record(plan: Plan, source: Tree) -> SourceRecord:
+    manifests = {*plan.needs.pruned, *plan.needs.files_read}
+    for package in plan.needs.local.values():
+        manifests.update(str(PurePosixPath(package.subdirectory, name)) for name in _BUILD_FILES)
+    return SourceRecord(
+        root=plan.project_root,
+        files=source.identities,
+        manifests=sorted(manifests.intersection(source.files)),
+        exclude=list(source.exclude),
+        include=list(source.include),
+        is_patched=any(patch.is_for_source for patch in plan.recipe.patches),
+    )
 
 
 def _image_env(plan: Plan, base: Base) -> dict[str, str]:

@@ -76,9 +76,14 @@ class Tree:
         ]
 
     @cached_property
+    def identities(self) -> dict[str, str]:
+        """What `file_identity` gives for each of those files."""
+        return {name: file_identity(self.root / name) for name in self.files}
+
+    @cached_property
     def digest(self) -> str:
         """A hash of those files' names and contents."""
-        return storage.digest([(name, file_identity(self.root / name)) for name in self.files])
+        return storage.digest(list(self.identities.items()))
 
     def patched(self, patches: Sequence[Path]) -> Tree:
         """Return a patched copy. The original is never written to."""
