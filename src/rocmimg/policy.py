@@ -106,6 +106,7 @@ class GfxPolicy(_Table):
 
     arch: dict[str, Arch]
     generic: dict[str, GenericTarget]
+    device_ids: dict[str, list[str]]
 
 
 class BuildPolicy(_Table):
@@ -201,6 +202,8 @@ class RuntimePolicy(_Table):
     """constraints/runtime.toml: what packages need of the image once they run."""
 
     gpu_masks: list[str]
+    host_only: list[str]
+    ray_packages: list[str]
     no_gpu_messages: list[str]
     rocm_roots: list[str]
     kernel_data: dict[str, KernelData]

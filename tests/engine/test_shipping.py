@@ -219,6 +219,14 @@ def test_sif_runs(small_image, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["my image.sif"]
 
 
+def test_sif_command_keeps_the_hosts_python_out(small_image, tmp_path):
+    script = ["bash", "-c", 'echo "${PYTHONHOME-none} ${PYTHONPATH-none} $PYTHONNOUSERSITE"']
+    flags = ["--format=sif", "-o", tmp_path / "image.sif", "--json"]
+    command = rocmimg("export", small_image, *flags, "--", *script).json["command"]
+    host = os.environ | {"PYTHONHOME": "/host", "PYTHONPATH": "/host"}
+    assert execute(*command[:2], "--userns", *command[2:], env=host).out == "none none 1\n"
+
+
 def test_read_only_sif_has_a_folder_to_compile_in_and_ignores_the_users_packages(app, tmp_path):
     marker = f"RUN cd {tiny.SITE}; mkdir aiter-1.dist-info; cp /ctx/METADATA aiter-1.dist-info"
     project = app(base=derive(tiny.TAG, marker, files={"METADATA": metadata("aiter", "1")}))

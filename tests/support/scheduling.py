@@ -9,6 +9,7 @@ from xdist.scheduler import LoadScopeScheduling
 #: Files whose tests share a costly fixture.
 KEPT_TOGETHER = (
     "tests/engine/test_built_image.py",
+    "tests/engine/test_kubernetes.py",
     "tests/engine/test_publishing.py",
     "tests/engine/test_rdma.py",
     "tests/engine/test_trl.py",
@@ -22,6 +23,8 @@ def group_of(test_id):
     file, _, name = test_id.partition("::")
     # Podman's working containers carry no label, so a test that counts them must have it alone.
     if file.startswith("tests/engine/") and re.search(r"podman(?!4)", name):
+        return "podman"
+    if file == "tests/engine/test_slurm.py":  # one cluster serves all, and some use Podman
         return "podman"
     if file == "tests/engine/test_contract.py":
         return re.search(r"\[(docker-containerd|docker|podman4-rootless)", name)[1]

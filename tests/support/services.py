@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from tests.standin import images, tiny
-from tests.support import dockers, podmans
+from tests.support import dockers, kubernetes, podmans, slurm
 from tests.support.system import (
     HOME,
     LAUNCHERS,
@@ -73,6 +73,9 @@ def provide_for_tests(stack, containerd):
     for tool in ("crane", "actionlint", "apptainer"):
         os.environ["PATH"] += f"{os.pathsep}{conda_tool(tool)}/bin"
     apt_install("git", "procps", "docker-registry", "squashfs-tools", "openssl", "gcc", "libc6-dev")
+    for tool in kubernetes.TOOLS:
+        conda_tool(tool)
+    apt_install(*slurm.PACKAGES)
     provide_every_engine(stack, containerd)
     for name in images.NAMES:
         images.ensure(name)

@@ -12,10 +12,10 @@ import yaml
 from rocmimg.engine import EngineFacts
 from rocmimg.errors import BuildError, InputError
 from rocmimg.image.model import Image
-from rocmimg.launch import export
+from rocmimg.launch import image_files
+from rocmimg.launch.description import Request, describe
 from rocmimg.launch.doctor import examine_gpus
 from rocmimg.launch.host import Host
-from rocmimg.launch.images import Launch
 from rocmimg.launch.run import RunOptions, run_arguments
 from rocmimg.probe.cpus import usable_cpus
 from rocmimg.recipe.model import Run
@@ -261,37 +261,13 @@ def test_converter_that_fails_or_writes_nothing_leaves_the_old_file(
     )
     (tmp_path / "bin" / program).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    arguments = (
-        IdleEngine(),
-        Image("id", [], [], {}, {}, ""),
-        Launch.from_labels({}),
-        tmp_path / "out/image",
-        [],
-    )
+    write = image_files.write_sif if program == "apptainer" else image_files.write_squashfs
+    image = Image("id", [], [], {}, {}, "")
     with pytest.raises(BuildError, match=r"broken|wrote no image"):
-        export.write_sif(*arguments) if program == "apptainer" else export.write_squashfs(
-            *arguments, 1
-        )
+        write(IdleEngine(), image, describe(Run(), Request(), []), tmp_path / "out/image")
     assert {path.name: path.read_text() for path in (tmp_path / "out").iterdir()} == {
         "image": "old"
     }
-
-
-def test_kubernetes_job_keeps_text_as_text_and_secrets_by_name(monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "hf_secret")
-    launch = Launch(
-        "my_app", "gfx942", Run.model_validate({"shm-size": "32g", "env": {"A": "no"}}), None
-    )
-    text = yaml.safe_dump(export.kubernetes_job("image", launch, ["echo", "$(A): #x\n- y"], 4))
-    pod = yaml.safe_load(text)["spec"]["template"]["spec"]
-    (container,) = pod["containers"]
-    assert (container["command"], container["env"][0]) == (
-        ["echo", "$$(A): #x\n- y"],
-        {"name": "A", "value": "no"},
-    )
-    assert container["resources"] == {"limits": {"amd.com/gpu": 4}}
-    assert pod["volumes"][0]["emptyDir"] == {"medium": "Memory", "sizeLimit": "32Gi"}
-    assert "hf_secret" not in text and "name: my-app-gfx942" in text
 
 
 def test_matrix_formats(cli):
@@ -311,9 +287,8 @@ def test_export_does_not_replace_a_pipe(tmp_path, monkeypatch):
     os.mkfifo(pipe := tmp_path / "pipe")
     monkeypatch.setattr(shutil, "which", lambda name: name)
     with pytest.raises(InputError, match="a device or a pipe"):
-        export.write_sif(
-            IdleEngine(), Image("id", [], [], {}, {}, ""), Launch.from_labels({}), pipe, []
-        )
+        image = Image("id", [], [], {}, {}, "")
+        image_files.write_sif(IdleEngine(), image, describe(Run(), Request(), []), pipe)
     assert pipe.is_fifo()
 
 

@@ -18,6 +18,7 @@ from rocmimg.errors import InputError
 from rocmimg.image import labels
 from rocmimg.image.names import local_name, published_names
 from rocmimg.image.reference import Reference
+from rocmimg.launch.ray import ray_label
 from rocmimg.plan.lock import Lock
 from rocmimg.plan.model import Plan
 from rocmimg.plan.packages import PRETEND_VERSION
@@ -67,6 +68,7 @@ def image_labels(planned: Planned, inputs: str) -> dict[str, str]:
         labels.INPUTS: inputs,
         labels.VERSIONS: json.dumps({name: plan.versions[name] for name in plan.protected}),
         labels.LAUNCH: json.dumps(_launch_settings(recipe)),
+        labels.RAY: ray_label(plan.versions),
         labels.DIRTY: json.dumps(is_dirty),
         labels.SKIPPED: ",".join(recipe.skip_checks),
         # Only the finished checks can tell; `build` sets it, and plain `docker build` cannot.

@@ -171,3 +171,26 @@ starting = together(
     registry,
     engine,
 )
+#: The fields of `launch.description.Request`.
+container = together(
+    click.option(
+        "-e",
+        "--env",
+        multiple=True,
+        metavar="NAME[=VALUE]",
+        help="Set or forward a variable. Repeatable.",
+    ),
+    click.option(
+        "-v",
+        "--volume",
+        "volumes",
+        multiple=True,
+        metavar="HOST:CONTAINER",
+        help="Mount a folder. Repeatable.",
+    ),
+    click.option("--network", metavar="MODE", help="The container's network."),
+    click.option(
+        "--rdma/--no-rdma", default=True, help="Use the RDMA devices of a node that has any."
+    ),
+    click.option("--workdir", metavar="FOLDER", help="Start in this folder of the container."),
+)

@@ -99,10 +99,22 @@ def show_json(value: object, indent: int | None = 2) -> None:
 
 
 def as_yaml(value: object) -> str:
-    """Return a value as YAML, with its keys in their own order and long lines left whole."""
+    """Return a value as YAML that reads like a hand-written file.
+
+    Keys keep their order, long lines stay whole, and a text of several lines is a block.
+    """
     import yaml
 
-    return yaml.safe_dump(value, sort_keys=False, width=1000)
+    class Dumper(yaml.SafeDumper):
+        def ignore_aliases(self, data: object) -> bool:
+            return True
+
+    def represent_text(dumper: Dumper, text: str) -> yaml.ScalarNode:
+        style = "|" if "\n" in text else None
+        return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+    Dumper.add_representer(str, represent_text)
+    return yaml.dump(value, Dumper=Dumper, sort_keys=False, width=1000)
 
 
 def show_yaml(value: object) -> None:

@@ -18,6 +18,8 @@ INPUTS = "io.rocmimg.inputs"
 VERSIONS = "io.rocmimg.versions"
 #: JSON: the recipe's [run] and [smoke] tables.
 LAUNCH = "io.rocmimg.launch"
+#: JSON: the versions of Ray and of the packages of its dashboard, as far as the image has them.
+RAY = "io.rocmimg.ray"
 #: Ids of the checks that did not run, separated by commas.
 NOT_CHECKED = "io.rocmimg.not-checked"
 #: "true" if the source was a working folder that differed from its commit, or else "false".

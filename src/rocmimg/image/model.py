@@ -42,19 +42,24 @@ class Image:
         workdir = config.get("WorkingDir") or "/"
         system = data.get("Os") or "linux"
         processor = data.get("Architecture") or "amd64"
-        env = {}
-        for entry in config.get("Env") or []:
-            name, _, value = entry.partition("=")
-            env[name] = value
         return cls(
             id=data["Id"].removeprefix("sha256:"),
             digests=data.get("RepoDigests") or [],
             tags=data.get("RepoTags") or [],
             labels=config.get("Labels") or {},
-            env=env,
+            env=variables_of(config),
             user=config.get("User") or "",
             workdir=workdir,
             content=storage.digest(layers, settings, workdir),
             platform=f"{system}/{processor}",
             tagged_at=(data.get("Metadata") or {}).get("LastTagTime"),
         )
+
+
+def variables_of(config: Mapping[str, Any]) -> dict[str, str]:
+    """Return the variables that an image's configuration sets."""
+    variables = {}
+    for entry in config.get("Env") or []:
+        name, _, value = entry.partition("=")
+        variables[name] = value
+    return variables

@@ -30,6 +30,19 @@ _BARE_NAME = re.compile(r"[a-z0-9._-]+")
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """What the user asked to have started."""
+
+    #: A stack, a recipe, a project folder or an image's name.
+    target: str
+    command: tuple[str, ...] = ()
+    #: Run the recipe's smoke command in place of `command`.
+    smoke: bool = False
+    arch: str | None = None
+    registry: str | None = None
+
+
+@dataclass(frozen=True)
 class Launch:
     """What an image's labels say about starting it. Someone else's image gets the defaults."""
 
@@ -87,10 +100,28 @@ class FoundImage:
 
 @dataclass(frozen=True)
 class ClusterImage:
-    """A published image, as a cluster is told of it."""
+    """An image, as a cluster is told of it."""
 
-    name_by_digest: str
+    #: By digest, if it is published.
+    name: str
+    #: Its digest, or else its id.
+    identity: str
     labels: Mapping[str, str]
+    env: Mapping[str, str]
+    workdir: str = "/"
+    is_published: bool = True
+
+    @classmethod
+    def unpublished(cls, found: FoundImage) -> ClusterImage:
+        """Describe an image that the engine has."""
+        image = found.image
+        assert image
+        return cls(found.name, image.id, image.labels, image.env, image.workdir, is_published=False)
+
+    @property
+    def launch(self) -> Launch:
+        """What its labels say about starting it."""
+        return Launch.from_labels(self.labels)
 
 
 def stack_name(target: str) -> str | None:
@@ -195,4 +226,12 @@ def find_for_cluster(
         registry = require_registry(registry_flag)
         name = str(moving_name(registry, stack, require_known_arch(arch)))
     image = require_published(name, progress)
-    return ClusterImage(str(Reference.parse(name).at(image.digest)), image.labels)
+    by_digest = str(Reference.parse(name).at(image.digest))
+    return ClusterImage(by_digest, image.digest, image.labels, image.env, image.workdir)
+
+
+def has_published_name(target: str, registry_flag: str | None) -> bool:
+    """Say whether a target leads to a registry, without asking that whether it has the image."""
+    if stack_name(target):
+        return find_registry(registry_flag) is not None
+    return not Reference.parse(target).is_local

@@ -10,23 +10,19 @@ from typing import NamedTuple
 
 from rocmimg.engine import PLATFORM_FLAG, EngineFacts
 from rocmimg.errors import InputError
+from rocmimg.launch.description import DEFAULT_LIMITS, UNLIMITED, Description, Request, describe
 from rocmimg.launch.devices import device_flags
 from rocmimg.launch.host import NO_GPUS, Host, is_open_to_everyone
 from rocmimg.launch.rdma import rdma_devices
 from rocmimg.probe.cpus import cpu_quota
 from rocmimg.recipe.model import Run
-from rocmimg.secrets import is_secret
 
-#: Reward workers and Ray run out of the usual 1,024 descriptors.
-DEFAULT_LIMITS = {"nofile": 65536}
-#: Variables that are passed on from the host even if the recipe does not ask.
-ALWAYS_FORWARDED = ("HF_TOKEN",)
-#: A variable with such a name never has its value on the command line.
-SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|CREDENTIAL|(^|_)KEY($|_)", re.IGNORECASE)
+#: A value with such a name stays off the command line. This is wider than `is_secret`, since here
+#: a false alarm costs nothing.
+_MAY_BE_SECRET = re.compile(r"TOKEN|SECRET|PASSWORD|CREDENTIAL|(^|_)KEY($|_)", re.IGNORECASE)
 #: The bit of the capability that lets a process raise its hard limits.
 CAP_SYS_RESOURCE = 24
 
-_UNLIMITED = -1
 _KIB_IN_UNIT = {"k": 1, "m": 1024, "g": 1024 * 1024}
 _TOTAL_KIB = re.compile(r"MemTotal:\s+(\d+) kB")
 _CAPABILITY_BOUNDS = re.compile(r"CapBnd:\s+(\w+)")
@@ -34,24 +30,17 @@ _NUMBER = re.compile(r"(\d+)")
 
 
 @dataclass(frozen=True)
-class RunOptions:
+class RunOptions(Request):
     """What the user's flags and terminal add to the recipe's [run] table."""
 
     #: "none", "all" or indexes. None is all that the masks leave.
     gpus: str | None = None
-    #: Each is NAME=VALUE to set a variable, or NAME to forward it.
-    env: Sequence[str] = ()
-    volumes: Sequence[str] = ()
-    network: str | None = None
     privileged: bool = False
     terminal: bool = False
-    #: Pass the host's RDMA devices, if it has any.
-    rdma: bool = True
     #: More devices, each as the engine's --device takes it.
     devices: Sequence[str] = ()
     user: str | None = None
     name: str | None = None
-    workdir: str | None = None
     #: Passed to the engine as they are, after all of ours.
     engine_flags: Sequence[str] = ()
 
@@ -74,20 +63,21 @@ def run_arguments(
     host: Host,
 ) -> RunCommand:
     """Work out the engine's arguments that run `command` in `image` on this host."""
+    description = describe(run, options, command)
+    limits = DEFAULT_LIMITS | dict(description.limits)
     flags = ["run", "--rm", "--interactive"]
     if options.terminal:
         flags.append("--tty")
     flags.append(PLATFORM_FLAG)
     if options.gpus != NO_GPUS:
         flags += device_flags(host, engine, options.gpus)
-    if options.rdma and (devices := rdma_devices(host)):
+    if description.rdma and (devices := rdma_devices(host)):
         flags += [flag for flag in _rdma_flags(devices, engine, host) if flag not in flags]
-        # A NIC reads and writes only memory that is locked.
-        run = run.model_copy(update={"ulimits": {"memlock": _UNLIMITED} | run.ulimits})
-    flags += _limit_flags(engine, run, host)
-    if network := options.network or run.network:
-        flags.append(f"--network={network}")
-    if run.ptrace:
+        limits.setdefault("memlock", UNLIMITED)  # a NIC reads and writes only memory that is locked
+    flags += _limit_flags(engine, description.shm_size, limits, host)
+    if description.network:
+        flags.append(f"--network={description.network}")
+    if description.ptrace:
         flags += ["--cap-add=SYS_PTRACE", "--security-opt=seccomp=unconfined"]
     if options.privileged:
         _require_every_gpu(host, options.gpus)
@@ -99,9 +89,9 @@ def run_arguments(
         if engine.limits_cpus:
             flags.append(f"--cpus={quota}")
         values = {"MAX_JOBS": str(quota), "PYTEST_XDIST_AUTO_NUM_WORKERS": str(quota)}
-    variables = _pass_variables(values, run, options, host)
+    variables = _pass_variables(values, description, host)
     flags += variables.arguments
-    flags += [f"--volume={volume}" for volume in options.volumes]
+    flags += [f"--volume={volume}" for volume in description.volumes]
     flags += _users_own_flags(options)
     return RunCommand([*flags, image, *command], variables.secrets)
 
@@ -133,34 +123,13 @@ def _users_own_flags(options: RunOptions) -> list[str]:
     return flags
 
 
-def forwarded_names(run: Run) -> list[str]:
-    """Return the names of the variables that a container takes from where it is started."""
-    return list(dict.fromkeys([*ALWAYS_FORWARDED, *run.forward]))
-
-
-def _pass_variables(
-    defaults: dict[str, str], run: Run, options: RunOptions, host: Host
-) -> RunCommand:
+def _pass_variables(defaults: dict[str, str], description: Description, host: Host) -> RunCommand:
     """Return the part of the command that sets variables: the --env flags, and the secrets."""
-    values = defaults | run.env
-    given_by_name = []
-    given_with_value = set()
-    for entry in options.env:
-        name, equals, value = entry.partition("=")
-        if equals:
-            values[name] = value
-            given_with_value.add(name)
-        else:
-            given_by_name.append(name)
-            values.pop(name, None)
-    secrets = {
-        name: value
-        for name, value in values.items()
-        if SECRET_NAME.search(name) or is_secret(name, value)
-    }
-    forwarded = [name for name in forwarded_names(run) if name not in given_with_value]
-    set_on_host = [name for name in forwarded if name in host.env]
-    by_name = dict.fromkeys([*secrets, *given_by_name, *set_on_host])
+    values = defaults | dict(description.variables)
+    secrets = {name: value for name, value in values.items() if _MAY_BE_SECRET.search(name)}
+    secrets.update(description.secrets)
+    set_on_host = [name for name in description.forwarded if name in host.env]
+    by_name = dict.fromkeys([*secrets, *description.named, *set_on_host])
     flags = [f"--env={name}={value}" for name, value in values.items() if name not in by_name]
     flags += [f"--env={name}" for name in by_name]
     return RunCommand(flags, secrets)
@@ -178,14 +147,16 @@ def _require_every_gpu(host: Host, choice: str | None) -> None:
         raise InputError(message, "Leave it out, or unset the mask.")
 
 
-def _limit_flags(engine: EngineFacts, run: Run, host: Host) -> list[str]:
+def _limit_flags(
+    engine: EngineFacts, shm_size: str | None, limits: dict[str, int], host: Host
+) -> list[str]:
     """Return the flags for shared memory and for ulimits."""
     flags = []
-    if run.shm_size:  # a size means nothing beside --ipc=host
-        flags.append(f"--shm-size={_allowed_shared_memory(run.shm_size, host)}")
+    if shm_size:  # a size means nothing beside --ipc=host
+        flags.append(f"--shm-size={_allowed_shared_memory(shm_size, host)}")
     else:
         flags.append("--ipc=host")
-    for name, wanted in (DEFAULT_LIMITS | run.ulimits).items():
+    for name, wanted in limits.items():
         value = _allowed_limit(name, wanted, engine, host)
         flags.append(f"--ulimit={name}={value}:{value}")
     return flags
@@ -210,7 +181,7 @@ def _allowed_limit(name: str, wanted: int, engine: EngineFacts, host: Host) -> i
         _, hard_limit = resource.getrlimit(resource_id)
         limits.append(hard_limit)
     finite_limits = [limit for limit in limits if limit >= 0]
-    return min(finite_limits, default=_UNLIMITED)
+    return min(finite_limits, default=UNLIMITED)
 
 
 def _may_raise_limits(engine: EngineFacts, host: Host) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rocmimg.errors import ServiceError
-from rocmimg.image.model import PLATFORM
+from rocmimg.image.model import PLATFORM, variables_of
 from rocmimg.image.reference import Reference
 from rocmimg.progress import Progress, Unrepeated
 from rocmimg.registry.transport import Transport
@@ -64,6 +64,8 @@ class RemoteImage:
     layer_sizes: list[int]
     labels: dict[str, str]
     created: str | None
+    env: dict[str, str] = field(default_factory=dict)
+    workdir: str = "/"
 
 
 class Client:
@@ -121,6 +123,8 @@ class Client:
                 layer_sizes=[int(layer["size"]) for layer in fields["layers"]],
                 labels=settings.get("Labels") or {},
                 created=config.get("created"),
+                env=variables_of(settings),
+                workdir=settings.get("WorkingDir") or "/",
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise self._bad_answer(f"an incomplete manifest for {reference}") from error

@@ -17,28 +17,10 @@ from rocmimg.cli.terminal import TerminalProgress, say, warn
     "--gpus", metavar="0,1|all|none", help="Which of the visible GPUs to use. By default, all."
 )
 @click.option(
-    "-e",
-    "--env",
-    multiple=True,
-    metavar="NAME[=VALUE]",
-    help="Set or forward a variable. Repeatable.",
-)
-@click.option(
-    "-v",
-    "--volume",
-    "volumes",
-    multiple=True,
-    metavar="HOST:CONTAINER",
-    help="Mount a folder. Repeatable.",
-)
-@click.option("--network", metavar="MODE", help="The container's network.")
-@click.option(
     "--device", "devices", multiple=True, metavar="PATH", help="Pass one more device. Repeatable."
 )
-@click.option("--rdma/--no-rdma", default=True, help="Pass this machine's RDMA devices, if any.")
 @click.option("--user", metavar="USER[:GROUP]", help="Run as this user, and not the image's.")
 @click.option("--name", metavar="NAME", help="Name the container.")
-@click.option("--workdir", metavar="FOLDER", help="Start in this folder of the container.")
 @click.option(
     "--engine-flag",
     "engine_flags",
@@ -48,7 +30,7 @@ from rocmimg.cli.terminal import TerminalProgress, say, warn
 )
 @click.option("--privileged", is_flag=True, help="Give the container every privilege.")
 @click.option("--print", "only_print", is_flag=True, help="Print the command and do not run it.")
-@flags.starting
+@flags.together(flags.starting, flags.container)
 def run(
     target: str,
     command: tuple[str, ...],
@@ -63,8 +45,9 @@ def run(
     import shlex
 
     from rocmimg.engine import find_engine
+    from rocmimg.launch.images import Wanted
     from rocmimg.launch.run import RunOptions
-    from rocmimg.launch.starting import Wanted, prepare_run
+    from rocmimg.launch.starting import prepare_run
 
     chosen_engine = find_engine(engine)
     on_terminal = sys.stdin.isatty() and sys.stdout.isatty()

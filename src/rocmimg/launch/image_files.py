@@ -1,10 +1,9 @@
-"""An image in the forms that clusters take."""
+"""An image as one file: a SIF for Apptainer, or a squashfs for enroot."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
 import shlex
 import shutil
 import tempfile
@@ -15,28 +14,12 @@ from pathlib import Path
 from rocmimg.engine import Engine
 from rocmimg.errors import BuildError, InputError, ServiceError
 from rocmimg.image.model import Image
+from rocmimg.launch import shared_node
+from rocmimg.launch.description import Description
 from rocmimg.launch.images import Launch
-from rocmimg.launch.read_only import writable_folders
-from rocmimg.launch.run import forwarded_names
-from rocmimg.probe.vocabulary import Word
-from rocmimg.recipe.model import Run
 from rocmimg.system import process, storage
 
-#: The Kubernetes Secret from which a Job takes the variables that `run` would forward.
-KUBERNETES_SECRET = "rocmimg"
-_LONGEST_KUBERNETES_NAME = 63
-_NOT_IN_A_KUBERNETES_NAME = re.compile(r"[^a-z0-9]+")
 _DEFAULT_COMMAND = ("bash",)
-
-
-class ExportFormat(Word):
-    """What `rocmimg export` can write."""
-
-    #: For Apptainer.
-    SIF = "sif"
-    #: For enroot, under Slurm.
-    SQUASHFS = "squashfs"
-    KUBERNETES = "kubernetes"
 
 
 @dataclass(frozen=True)
@@ -82,9 +65,7 @@ def _require_success(done: process.Completed, program: str) -> None:
         raise BuildError(message, "Check the free disk beside the output.")
 
 
-def write_sif(
-    engine: Engine, image: Image, launch: Launch, output: Path, command: Sequence[str]
-) -> list[str]:
+def write_sif(engine: Engine, image: Image, description: Description, output: Path) -> list[str]:
     """Write the image as an Apptainer SIF, and return the command that runs it."""
     program = _find_program(("apptainer", "singularity"), "Apptainer")
     with _converting(output, _SIF_SIGNATURE) as partial:
@@ -98,19 +79,17 @@ def write_sif(
         _require_success(done, program)
     # There is no --rocm: /dev is bound anyway, and before 1.4 that flag put the host's ROCm
     # libraries over the image's.
-    start = [Path(program).name, "exec", f"--pwd={image.workdir}", str(output.absolute())]
-    if variables := writable_folders(image.labels, image.env, image.id) | launch.run.env:
-        start.append("env")
-        start += [f"{name}={value}" for name, value in variables.items()]
-    return [*start, *(command or _DEFAULT_COMMAND)]
+    start = [Path(program).name, "exec", f"--pwd={description.workdir or image.workdir}"]
+    start += [f"--bind={folder}" for folder in shared_node.bound_folders(description)]
+    return [*start, str(output.absolute()), *_command_inside(image, description)]
 
 
 def write_squashfs(
-    engine: Engine, image: Image, launch: Launch, output: Path, command: Sequence[str], gpus: int
+    engine: Engine, image: Image, description: Description, output: Path
 ) -> list[str]:
     """Write the image as a squashfs for enroot, and return the srun command that runs it."""
     program = _find_program(("mksquashfs",), "squashfs-tools 4.5 or later")
-    settings = _enroot_settings(image, launch.run)
+    settings = _enroot_settings(image)
     with _converting(output, _SQUASHFS_SIGNATURE) as partial:
         archive = partial.with_name("root.tar")
         with engine.stopped_container(image.id) as container:
@@ -124,20 +103,41 @@ def write_squashfs(
         with archive.open("rb") as tar:
             done = process.run([program, "-", partial, *options], stdin=tar)
         _require_success(done, program)
+    start = ["srun", f"--gpus-per-node={description.size.gpus}"]
+    if description.size.cpus:
+        start.append(f"--cpus-per-task={description.size.cpus}")
+    # A site may restrict the container's /dev, and enroot has no hook for AMD GPUs.
+    mounts = ["/dev/kfd:/dev/kfd", "/dev/dri:/dev/dri", *shared_node.bound_folders(description)]
     return [
-        "srun",
-        f"--gpus-per-node={gpus}",
+        *start,
         f"--container-image={output.absolute()}",
-        f"--container-workdir={image.workdir}",
-        # Enroot has no hook for AMD GPUs.
-        "--container-mounts=/dev/kfd:/dev/kfd,/dev/dri:/dev/dri",
-        *(command or _DEFAULT_COMMAND),
+        f"--container-workdir={description.workdir or image.workdir}",
+        f"--container-mounts={','.join(mounts)}",
+        *_command_inside(image, description),
     ]
 
 
-def _enroot_settings(image: Image, run: Run) -> dict[str, str]:
+def _writable_folders(image: Image) -> dict[str, str]:
+    return shared_node.writable_folders(image.labels, image.env, image.id, str(os.getuid()))
+
+
+def _command_inside(image: Image, description: Description) -> list[str]:
+    """Return the command, after an `env` that keeps the host's Python out."""
+    words = ["env"]
+    words += [f"-u{name}" for name in shared_node.variables_to_clear(description, image.env)]
+    variables = _writable_folders(image) | shared_node.variables_for_python(image.env)
+    variables.update(description.variables)
+    words += [f"{name}={value}" for name, value in variables.items()]
+    return [*words, *(description.command or _DEFAULT_COMMAND)]
+
+
+def _enroot_settings(image: Image) -> dict[str, str]:
     """Return the two files in /etc that stand in for the configuration, which a squashfs lacks."""
-    variables = {**image.env, **writable_folders(image.labels, image.env, image.id), **run.env}
+    variables = {
+        **image.env,
+        **_writable_folders(image),
+        **Launch.from_labels(image.labels).run.env,
+    }
     environment = "".join(f"{name}={value}\n" for name, value in variables.items())
     start_script = (
         f"cd {shlex.quote(image.workdir)} || exit 1\n"
@@ -145,61 +145,3 @@ def _enroot_settings(image: Image, run: Run) -> dict[str, str]:
         "exec /bin/bash\n"
     )
     return {"environment": environment, "rc": start_script}
-
-
-def kubernetes_job(
-    image: str, launch: Launch, command: Sequence[str], gpus: int
-) -> dict[str, object]:
-    """Return the manifest of a Job that runs the command once, in one pod."""
-    if not command:
-        raise InputError("a Job needs a command", "Give it after --, or pass --smoke.")
-    shared_memory = {"medium": "Memory"}
-    if size := launch.run.shm_size:
-        shared_memory["sizeLimit"] = f"{size[:-1]}{size[-1].upper()}i"  # 32g becomes 32Gi
-    pod = {
-        "restartPolicy": "Never",
-        "containers": [_kubernetes_container(image, launch.run, command, gpus)],
-        "volumes": [{"name": "shm", "emptyDir": shared_memory}],
-    }
-    return {
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "metadata": {"name": _kubernetes_name(launch)},
-        "spec": {"backoffLimit": 0, "template": {"spec": pod}},
-    }
-
-
-def _kubernetes_container(
-    image: str, run: Run, command: Sequence[str], gpus: int
-) -> dict[str, object]:
-    env: list[dict[str, object]] = []
-    for name, value in run.env.items():
-        env.append({"name": name, "value": _kubernetes_literal(value)})
-    for name in forwarded_names(run):
-        secret = {"name": KUBERNETES_SECRET, "key": name, "optional": True}
-        env.append({"name": name, "valueFrom": {"secretKeyRef": secret}})
-    container: dict[str, object] = {
-        "name": "main",
-        "image": image,
-        "command": [_kubernetes_literal(word) for word in command],
-        "env": env,
-        "resources": {"limits": {"amd.com/gpu": gpus}},
-        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
-    }
-    if run.ptrace:
-        container["securityContext"] = {
-            "capabilities": {"add": ["SYS_PTRACE"]},
-            "seccompProfile": {"type": "Unconfined"},
-        }
-    return container
-
-
-def _kubernetes_literal(text: str) -> str:
-    """Escape text for Kubernetes, which expands $(NAME), and reads $$ as $."""
-    return text.replace("$", "$$")
-
-
-def _kubernetes_name(launch: Launch) -> str:
-    name = f"{launch.name or 'rocmimg'}-{launch.arch or 'job'}"
-    name = _NOT_IN_A_KUBERNETES_NAME.sub("-", name.lower())
-    return name[-_LONGEST_KUBERNETES_NAME:].strip("-")

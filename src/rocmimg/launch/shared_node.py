@@ -1,0 +1,76 @@
+"""What an image needs under Apptainer and enroot.
+
+There it cannot be written to, and it gets the variables and the home folder of the node's user.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+from rocmimg.image import labels
+from rocmimg.launch.description import Description, Mount
+from rocmimg.policy import load_policy
+
+_DIGITS_OF_THE_IMAGE = 12
+
+
+def writable_folders(
+    image_labels: Mapping[str, str], image_env: Mapping[str, str], identity: str, user: str
+) -> dict[str, str]:
+    """Return variables that move first-use compilers out of the image, into the node's /tmp.
+
+    Each user and image gets a folder, so that nobody loads kernels that were built for another.
+    `identity` is the image's id or digest.
+    """
+    image = short_identity(identity)
+    variables = {}
+    for entry in load_policy().runtime.first_use:
+        builds_in_the_image = not entry.folder.startswith("~") and entry.variable not in image_env
+        if builds_in_the_image and _may_have(entry.names, image_labels):
+            variables[entry.variable] = f"/tmp/rocmimg-{user}-{image}/{entry.names[0]}"
+    return variables
+
+
+def short_identity(identity: str) -> str:
+    """Return enough of an image's id or digest to name a file after it."""
+    return identity.removeprefix("sha256:")[:_DIGITS_OF_THE_IMAGE]
+
+
+def _may_have(names: list[str], image_labels: Mapping[str, str]) -> bool:
+    """Only our own images list their protected packages."""
+    try:
+        return not set(json.loads(image_labels[labels.VERSIONS])).isdisjoint(names)
+    except (KeyError, ValueError, TypeError):
+        return True
+
+
+def variables_for_python(image_env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that lead to the image's own Python, and not to ~/.local.
+
+    Enroot starts a login shell, in which Debian's /etc/profile replaces the image's PATH.
+    """
+    variables = {"PYTHONNOUSERSITE": "1"}
+    if "PATH" in image_env:
+        variables["PATH"] = image_env["PATH"]
+    return variables
+
+
+def variables_to_clear(description: Description, image_env: Mapping[str, str]) -> list[str]:
+    """Return the host's variables that would lead the image to the host's Python or ROCm.
+
+    Both runtimes let the image's own values win, so those need no clearing.
+    """
+    wanted = {*image_env, *description.by_name}
+    return [name for name in load_policy().runtime.host_only if name not in wanted]
+
+
+def bound_folders(description: Description) -> list[str]:
+    """Return the mounts as SOURCE:TARGET[:ro], which both runtimes take."""
+    return [_as_bind(mount) for mount in description.mounts if not mount.is_named]
+
+
+def _as_bind(mount: Mount) -> str:
+    if mount.is_read_only:
+        return f"{mount.source}:{mount.target}:ro"
+    return f"{mount.source}:{mount.target}"
