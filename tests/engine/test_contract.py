@@ -306,3 +306,16 @@ def test_run_takes_a_user_a_folder_a_device_and_any_flag(user, shop):
     script = "test -c /dev/extra && echo $(id -u):$(id -g) $PWD $HOSTNAME"
     ran = user.rocmimg("run", shop.tag, *flags, "--", "bash", "-c", script)
     assert ran.out == "12:34 /tmp node1\n"
+
+
+def test_mounted_source_runs_as_the_caller_and_is_not_written_to(user, shop):
+    write_files(shop.project, {f"{shop.name}/added.py": "print('no build')"})
+    script = f"python3 -m {shop.name}.added; echo out > result; touch ~/cache; stat -c %u result"
+    flags = ["--gpus=none", "--network=none", f"--source={shop.project}"]
+    ran = user.rocmimg("run", shop.tag, *flags, "--", "bash", "-ec", script)
+    (shop.project / shop.name / "added.py").unlink()
+    caller = user.folder.stat().st_uid
+    assert ran.out == f"no build\n{caller}\n"
+    assert not (shop.project / "result").exists()
+    (result,) = user.folder.glob("cache/*/working-copies/*/project/result")
+    assert result.stat().st_uid == caller

@@ -10,6 +10,7 @@ from xdist.scheduler import LoadScopeScheduling
 KEPT_TOGETHER = (
     "tests/engine/test_built_image.py",
     "tests/engine/test_kubernetes.py",
+    "tests/engine/test_mount_source.py",
     "tests/engine/test_publishing.py",
     "tests/engine/test_rdma.py",
     "tests/engine/test_trl.py",

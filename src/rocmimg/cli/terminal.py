@@ -76,6 +76,11 @@ def _labelled(label: str, colour: str, text: str) -> None:
     click.echo(_styled(label, colour) + line.removeprefix(label), file=sys.stderr)
 
 
+def note(text: str) -> None:
+    """Print something worth knowing on standard error."""
+    _labelled("note:", "blue", text)
+
+
 def warn(text: str) -> None:
     """Print a warning to standard error."""
     _labelled("warning:", "yellow", text)

@@ -8,7 +8,6 @@ import json
 import os
 import re
 import tarfile
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -230,14 +229,19 @@ class Engine(abc.ABC):
 
     def read_folder(self, image: str, folder: str) -> dict[str, bytes]:
         """Return the files in a small folder of an image, by name. A missing folder has none."""
-        with self.stopped_container(image) as container, tempfile.TemporaryFile() as archive:
-            done = process.run([self.program, "cp", f"{container}:{folder}", "-"], stdout=archive)
-            if done.status:
-                if _NO_SUCH_PATH.search(done.stderr):
-                    return {}
-                raise self._failure(f"cannot read {folder} of the image", done)
-            archive.seek(0)
-            return _files_in_tar(archive)
+        with storage.scratch() as scratch:
+            if not self.save_folder(image, folder, scratch / "folder.tar"):
+                return {}
+            with (scratch / "folder.tar").open("rb") as archive:
+                return _files_in_tar(archive)
+
+    def save_folder(self, image: str, folder: str, archive: Path) -> bool:
+        """Write a folder of an image as a tar. Return False if the image has no such folder."""
+        with self.stopped_container(image) as container, archive.open("wb") as file:
+            done = process.run([self.program, "cp", f"{container}:{folder}", "-"], stdout=file)
+        if done.status and not _NO_SUCH_PATH.search(done.stderr):
+            raise self._failure(f"cannot read {folder} of the image", done)
+        return done.status == 0
 
     def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> str:
         """Build an image without a tag, and return its id. `on_line` gets the engine's output."""

@@ -6,6 +6,7 @@ import re
 import resource
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from rocmimg.engine import PLATFORM_FLAG, EngineFacts
@@ -43,6 +44,10 @@ class RunOptions(Request):
     name: str | None = None
     #: Passed to the engine as they are, after all of ours.
     engine_flags: Sequence[str] = ()
+    #: Run a checkout in the place of the image's source.
+    mount_source: bool = False
+    #: That checkout, if it is not the target's own or the current folder.
+    source: Path | None = None
 
 
 class RunCommand(NamedTuple):

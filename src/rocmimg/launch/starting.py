@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmimg.engine import Engine
-from rocmimg.launch import images
+from rocmimg.errors import InputError
+from rocmimg.launch import images, mounting
 from rocmimg.launch.devices import launch_warnings, require_gpus
 from rocmimg.launch.diagnosis import Diagnosis
 from rocmimg.launch.host import NO_GPUS, Host
 from rocmimg.launch.images import Launch, Wanted
 from rocmimg.launch.rdma import examine_rdma, rdma_devices
 from rocmimg.launch.run import RunCommand, RunOptions, run_arguments
+from rocmimg.launch.working_copy import WorkingCopy
 from rocmimg.probe.vocabulary import Status
 from rocmimg.progress import Progress
 from rocmimg.recipe.load import load_target
 
 
+@dataclass(frozen=True)
+class PreparedRun:
+    """All that is needed to start a container."""
+
+    command: RunCommand
+    #: Set with --mount-source.
+    working_copy: WorkingCopy | None = None
+
+
 def prepare_run(
     engine: Engine, wanted: Wanted, options: RunOptions, progress: Progress, *, starts_here: bool
-) -> RunCommand:
+) -> PreparedRun:
     """Find the image, and return the engine's command that starts it.
 
     Unless it `starts_here`, the command is for another machine: nothing is pulled, and no GPU is
@@ -51,6 +62,13 @@ def prepare_run(
     own_secrets = _secrets_in_recipe(wanted.target, launch.arch)
     options = replace(options, env=[*own_secrets, *options.env])
     facts = engine.read_facts()
+    copy = None
+    if options.mount_source or options.source:
+        if not found.image:
+            raise InputError(f"--mount-source needs {found.name} here", "Run `rocmimg pull` first.")
+        checkout = mounting.find_checkout(wanted.target, launch.arch, options.source)
+        copy = mounting.open_working_copy(engine, found.image, checkout, launch, progress)
+        options = mounting.with_working_copy(options, copy, found.image, facts)
     start = run_arguments(facts, found.name, command, launch.run, options, host)
     engine_flags = start.arguments[: start.arguments.index(found.name)]
     for warning in launch_warnings(host, facts, engine_flags):
@@ -59,7 +77,7 @@ def prepare_run(
         for row in examine_rdma(host, engine, found.image, found.name):
             if row.status is Status.WARNING:
                 progress.warn(f"{row.detail}. {row.fix} --no-rdma goes without.")
-    return start
+    return PreparedRun(start, copy)
 
 
 def examine_image(

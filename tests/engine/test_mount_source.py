@@ -1,0 +1,69 @@
+"""`run --mount-source` on a project whose build writes into its source."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.standin import tiny
+from tests.support.containers import ROCMIMG, execute, rocmimg, tiny_project
+from tests.support.packages import Index, write_files
+
+ON_BUILD = """
+import os
+if os.getcwd().startswith("/workspace"):
+    open("app/_version.py", "w").write("version = 'generated'")
+    open("app/stamp.py", "w").write("stamp = 'overwritten'")
+"""
+FILES = {"app/stamp.py": "stamp = 'placeholder'", "app/main.py": "print('first')"}
+FLAGS = ["--gpus=none", "--network=none", "--mount-source"]
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mounted")
+    project = tiny_project(folder, "torch==2.1", files=FILES, on_build=ON_BUILD)
+    index = Index()
+    project.build(env=os.environ | {"UV_DEFAULT_INDEX": index.url})
+    index.close()
+    return project
+
+
+def run(project, *command, **options):
+    return rocmimg("run", project.tag, *FLAGS, "--", *command, cwd=project.folder, **options)
+
+
+def test_what_the_build_generated_stays_visible(project):
+    code = "from app import _version, stamp; print(_version.version, stamp.stamp)"
+    ran = run(project, "python3", "-c", code)
+    assert (ran.out, "changed since the build" in ran.err) == ("generated overwritten\n", False)
+    assert not (project.folder / "app/_version.py").exists()
+
+
+def test_edit_reaches_a_container_that_is_running(project):
+    script = "echo up; until grep -q second app/main.py; do sleep .1; done; python3 -m app.main"
+    command = [*ROCMIMG, "run", project.tag, *FLAGS, "--", "timeout", "60", "bash", "-c", script]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=project.folder, text=True, **pipes) as running:
+        assert running.stdout.readline() == "up\n"
+        write_files(project.folder, {"app/main.py": "print('second')"})
+        assert running.stdout.read() == "second\n"
+    assert execute("pgrep", "--full", f"rocmimg run {project.tag}", status=1).out == ""
+
+
+def test_changed_manifest_gets_a_warning(project):
+    manifest = project.folder / "pyproject.toml"
+    before = manifest.read_text()
+    manifest.write_text(before.replace("torch==2.1", "numpy"))
+    ran = run(project, "true")
+    manifest.write_text(before)
+    assert "pyproject.toml changed since the build" in ran.err
+
+
+def test_another_folder_is_refused(project, tmp_path):
+    ran = rocmimg("run", project.tag, *FLAGS, cwd=tmp_path, status=2)
+    assert f"{tmp_path} is not the source of app" in ran.err
+
+
+def test_image_without_a_record_of_its_source_is_refused():
+    assert "no record of its source" in rocmimg("run", tiny.TAG, *FLAGS, status=2).err
