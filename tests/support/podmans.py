@@ -68,6 +68,7 @@ def _mounts(scratch, needed):
     """Mount commands that add the user, and let them reach `needed` folders in a private one."""
     additions = {
         "passwd": f"{ROOTLESS_USER}:x:{ROOTLESS_UID}:{ROOTLESS_UID}::{scratch}/home:/bin/sh\n",
+        "group": f"{ROOTLESS_USER}:x:{ROOTLESS_UID}:\n",
         "subuid": f"{ROOTLESS_USER}:5000000:65536\n",
         "subgid": f"{ROOTLESS_USER}:5000000:65536\n",
     }
