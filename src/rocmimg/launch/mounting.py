@@ -18,14 +18,14 @@ from rocmimg.errors import InputError, RocmimgError
 from rocmimg.image import source_record
 from rocmimg.image.model import Image
 from rocmimg.image.source_record import SourceRecord
-from rocmimg.launch import images
 from rocmimg.launch.devices import selinux_confines
+from rocmimg.launch.images import Launch
 from rocmimg.launch.run import RunOptions
 from rocmimg.launch.shared_node import writable_folders
 from rocmimg.launch.working_copy import WorkingCopy, generated_files, stamp_of
 from rocmimg.probe.seal import IMAGE_STATE
 from rocmimg.progress import Progress
-from rocmimg.recipe.load import load_target
+from rocmimg.recipe.model import Recipe
 from rocmimg.system import storage
 from rocmimg.system.formats import refuse_newer
 
@@ -37,7 +37,7 @@ _PAUSE_FACTOR = 10
 
 
 def open_working_copy(
-    engine: Engine, image: Image, checkout: Path, launch: images.Launch, progress: Progress
+    engine: Engine, image: Image, checkout: Path, launch: Launch, progress: Progress
 ) -> WorkingCopy:
     """Bring the checkout's working copy up to date, and warn of what the image is behind on."""
     record = _read_record(engine, image)
@@ -60,14 +60,12 @@ def open_working_copy(
     return copy
 
 
-def find_checkout(target: str, arch: str | None, given: Path | None) -> Path:
-    """Return the folder that --source names, or else the target's own, or else the current one."""
+def find_checkout(recipe: Recipe | None, given: Path | None) -> Path:
+    """Return the folder that --source names, or else the recipe's own, or else the current one."""
     if given:
         return given.resolve()
-    if arch and os.path.exists(target):
-        source = load_target(target).for_arch(arch, {"base": "unused"}).source
-        if source and source.path:
-            return Path(source.path).resolve()
+    if recipe and recipe.source and recipe.source.path:
+        return Path(recipe.source.path).resolve()
     return Path.cwd()
 
 
@@ -85,7 +83,7 @@ def _read_record(engine: Engine, image: Image) -> SourceRecord:
 
 
 def with_working_copy(
-    options: RunOptions, copy: WorkingCopy, image: Image, engine: EngineFacts
+    options: RunOptions, copy: WorkingCopy, image: Image, launch: Launch, engine: EngineFacts
 ) -> RunOptions:
     """Add the mounts, the user and that user's variables. The user's own flags still win."""
     label = ":z" if selinux_confines(engine) else ""
@@ -93,8 +91,7 @@ def with_working_copy(
     # torch asks for the user's name, which the image's /etc/passwd does not have.
     variables = {"HOME": HOME, "USER": _user_name()}
     variables |= writable_folders(image.labels, image.env, image.id, str(os.getuid()))
-    set_by_recipe = images.Launch.from_labels(image.labels).run.env
-    env = [f"{name}={value}" for name, value in variables.items() if name not in set_by_recipe]
+    env = [f"{name}={value}" for name, value in variables.items() if name not in launch.run.env]
     user = f"{os.getuid()}:{os.getgid()}"
     flags = []
     if engine.rootless and engine.name == "podman":

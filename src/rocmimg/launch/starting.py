@@ -18,6 +18,7 @@ from rocmimg.launch.working_copy import WorkingCopy
 from rocmimg.probe.vocabulary import Status
 from rocmimg.progress import Progress
 from rocmimg.recipe.load import load_target
+from rocmimg.recipe.model import Recipe
 
 
 @dataclass(frozen=True)
@@ -59,16 +60,18 @@ def prepare_run(
             progress.warn("there is no AMD GPU here, so the container gets none")
             options = replace(options, gpus=NO_GPUS)
 
-    own_secrets = _secrets_in_recipe(wanted.target, launch.arch)
-    options = replace(options, env=[*own_secrets, *options.env])
+    recipe = _own_recipe(wanted.target, launch.arch)
+    if recipe:  # it has the secrets that the image lacks
+        secrets = [f"{name}={value}" for name, value in recipe.secret_variables.items()]
+        options = replace(options, env=[*secrets, *options.env])
     facts = engine.read_facts()
     copy = None
     if options.mount_source or options.source:
         if not found.image:
             raise InputError(f"--mount-source needs {found.name} here", "Run `rocmimg pull` first.")
-        checkout = mounting.find_checkout(wanted.target, launch.arch, options.source)
+        checkout = mounting.find_checkout(recipe, options.source)
         copy = mounting.open_working_copy(engine, found.image, checkout, launch, progress)
-        options = mounting.with_working_copy(options, copy, found.image, facts)
+        options = mounting.with_working_copy(options, copy, found.image, launch, facts)
     start = run_arguments(facts, found.name, command, launch.run, options, host)
     engine_flags = start.arguments[: start.arguments.index(found.name)]
     for warning in launch_warnings(host, facts, engine_flags):
@@ -90,9 +93,8 @@ def examine_image(
     return examine_rdma(host, engine, found.image, found.name)
 
 
-def _secrets_in_recipe(target: str, arch: str | None) -> list[str]:
-    """Return NAME=VALUE for each secret that the image lacks, if the target is its recipe."""
-    if not arch or not Path(target).exists() or not images.stack_name(target):
-        return []
-    recipe = load_target(target).for_arch(arch, {"base": "unused"})
-    return [f"{name}={value}" for name, value in recipe.secret_variables.items()]
+def _own_recipe(target: str, arch: str | None) -> Recipe | None:
+    """Return the recipe of a target that is a file or a folder here."""
+    if not arch or not Path(target).exists():
+        return None
+    return load_target(target).for_arch(arch, {"base": "unused"})
