@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from rocmimg.engine import Engine
 from rocmimg.errors import InputError, RefusedError, did_you_mean
@@ -67,6 +68,11 @@ class Launch:
             raise InputError(message, "Build the image again.") from error
         return cls(found.get(labels.NAME), found.get(labels.ARCH), run, smoke)
 
+    @property
+    def job_name(self) -> str:
+        """What to call a job of this image. Each format replaces what it cannot have in a name."""
+        return f"{self.name or 'rocmimg'}-{self.arch or 'job'}"
+
     def require_built_for(self, arch: str | None, image: str) -> None:
         """Refuse an image that is known to be for another arch."""
         if arch and self.arch and arch != self.arch:
@@ -118,7 +124,7 @@ class ClusterImage:
         assert image
         return cls(found.name, image.id, image.labels, image.env, image.workdir, is_published=False)
 
-    @property
+    @cached_property
     def launch(self) -> Launch:
         """What its labels say about starting it."""
         return Launch.from_labels(self.labels)

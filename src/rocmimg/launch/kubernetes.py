@@ -194,6 +194,5 @@ def literal(text: str) -> str:
 
 def object_name(launch: Launch, longest: int = _LONGEST_NAME) -> str:
     """Return a name for the job of this image."""
-    name = f"{launch.name or 'rocmimg'}-{launch.arch or 'job'}"
-    name = _NOT_IN_A_NAME.sub("-", name.lower())
+    name = _NOT_IN_A_NAME.sub("-", launch.job_name.lower())
     return name[-longest:].strip("-")

@@ -21,6 +21,8 @@ from rocmimg.recipe.model import Run
 #: A value with such a name stays off the command line. This is wider than `is_secret`, since here
 #: a false alarm costs nothing.
 _MAY_BE_SECRET = re.compile(r"TOKEN|SECRET|PASSWORD|CREDENTIAL|(^|_)KEY($|_)", re.IGNORECASE)
+#: What the recipe's `ptrace` means to Docker and Podman.
+PTRACE_FLAGS = ("--cap-add=SYS_PTRACE", "--security-opt=seccomp=unconfined")
 #: The bit of the capability that lets a process raise its hard limits.
 CAP_SYS_RESOURCE = 24
 
@@ -83,7 +85,7 @@ def run_arguments(
     if description.network:
         flags.append(f"--network={description.network}")
     if description.ptrace:
-        flags += ["--cap-add=SYS_PTRACE", "--security-opt=seccomp=unconfined"]
+        flags += PTRACE_FLAGS
     if options.privileged:
         _require_every_gpu(host, options.gpus)
         flags.append("--privileged")

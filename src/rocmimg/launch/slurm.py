@@ -12,6 +12,7 @@ from rocmimg.launch import nodes, shared_node
 from rocmimg.launch.description import DEFAULT_LIMITS, UNLIMITED, Description
 from rocmimg.launch.formats import Launcher, Runtime, SlurmOptions
 from rocmimg.launch.images import ClusterImage
+from rocmimg.launch.run import PTRACE_FLAGS
 
 #: How long nodes wait for each other. One may still be pulling the image, or running its checks.
 JOIN_SECONDS = 3600
@@ -67,8 +68,7 @@ def _header(image: ClusterImage, description: Description) -> str:
 
 
 def _job_name(image: ClusterImage) -> str:
-    name = f"{image.launch.name or 'rocmimg'}-{image.launch.arch or 'job'}"
-    return _NOT_IN_A_NAME.sub("-", name)
+    return _NOT_IN_A_NAME.sub("-", image.launch.job_name)
 
 
 def _settings(
@@ -140,7 +140,7 @@ def _podman_flags(image: ClusterImage, description: Description) -> list[str]:
     flags = ["--pull=missing" if image.is_published else "--pull=never"]
     flags.append(f"--shm-size={description.shm_size}" if description.shm_size else "--ipc=host")
     if description.ptrace:
-        flags += ["--cap-add=SYS_PTRACE", "--security-opt=seccomp=unconfined"]
+        flags += PTRACE_FLAGS
     return flags
 
 

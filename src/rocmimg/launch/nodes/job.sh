@@ -40,12 +40,12 @@ on_node() {
     srun --nodes=1 --ntasks=1 --nodelist="$1" --cpu-bind=none --export=ALL "${@:2}"
 }
 
-# Prints a script that calls a function with the script's arguments.
-script_calling() {
+# Prints the script that each container runs: in_container, with all that it needs.
+container_script() {
     declare -p job_command launcher gpus preflight rdma join_seconds limits forwarded cleared variables
     declare -p nodes addresses port preflight_program ray_program
-    declare -f say fail set_variables follow_gpu_mask raise_limit under_torchrun "$1"
-    echo "set -eo pipefail; $1 \"\$@\""
+    declare -f say fail set_variables follow_gpu_mask raise_limit under_torchrun in_container
+    echo 'set -eo pipefail; in_container "$@"'
 }
 
 # Prints a line with the node's rank and its status, as each container ends.
@@ -54,7 +54,7 @@ start_every_node() {
     for rank in "${!nodes[@]}"; do
         {
             status=0
-            start_container "${nodes[rank]}" bash -c "$(script_calling in_container)" rocmimg "$rank" \
+            start_container "${nodes[rank]}" bash -c "$(container_script)" rocmimg "$rank" \
                 </dev/null >&3 || status=$?
             echo "$rank $status"
         } &
