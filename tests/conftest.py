@@ -14,6 +14,7 @@ from tests.support.fake_engine import BASE, FakeEngine, Project
 from tests.support.packages import Index, project_files, write_files
 from tests.support.planning import modelled, plan_on
 from tests.support.scheduling import GroupScheduling
+from tests.support.slurm import two_nodes
 
 
 def pytest_configure(config):
@@ -109,3 +110,10 @@ def project(engine, index, tmp_path, cli):
     """A project on the fake engine."""
     index.wheel("small", "1.0")
     return Project(tmp_path / "app", cli)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Two real Slurm nodes."""
+    with two_nodes() as cluster:
+        yield cluster

@@ -7,15 +7,8 @@ from tests.support.containers import derive, docker, execute, rocmimg
 from tests.support.daemons import running, wait_until
 from tests.support.packages import write_files
 from tests.support.registry import real_registry
-from tests.support.slurm import two_nodes
 
 BOTH_RUNTIMES = pytest.mark.parametrize("runtime", ["apptainer", "podman"])
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with two_nodes() as cluster:
-        yield cluster
 
 
 @pytest.fixture(scope="module")

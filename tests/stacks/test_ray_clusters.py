@@ -12,7 +12,6 @@ from tests.support.containers import docker, new_tag, rocmimg
 from tests.support.daemons import wait_until
 from tests.support.packages import write_files
 from tests.support.registry import real_registry
-from tests.support.slurm import two_nodes
 
 BOTH_RUNTIMES = pytest.mark.parametrize("runtime", ["apptainer", "podman"])
 PYPROJECT = """
@@ -55,12 +54,6 @@ distributed.barrier()
 sys.exit(int(sys.argv[1]) * distributed.get_rank())
 """
 ALL_REDUCE = r"all-reduce over the CPUs of 2 node\(s\) is right, at [\d.]+ GB/s, over TCP"
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with two_nodes() as cluster:
-        yield cluster
 
 
 @pytest.fixture(scope="module")

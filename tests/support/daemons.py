@@ -1,8 +1,18 @@
 """Starts servers for the length of a test, and waits for them."""
 
 import contextlib
+import socket
 import subprocess
 import time
+
+
+def free_ports(count):
+    """Ports of loopback, all different, that nothing listens on now."""
+    servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [server.getsockname()[1] for server in servers]
+    for server in servers:
+        server.close()
+    return ports
 
 
 def wait_until(condition, what, seconds=300):

@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import socket
 from dataclasses import dataclass
 
 import requests
 
 from tests.support.containers import execute
-from tests.support.daemons import running, wait_until
+from tests.support.daemons import free_ports, running, wait_until
 from tests.support.system import conda_tool
 
 TOOLS = ("etcd", "kubernetes-server")
@@ -32,17 +31,9 @@ class ApiServer:
         return False
 
 
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
-
-
 @contextlib.contextmanager
 def api_server(folder):
-    client, peer, port = _free_ports(3)
+    client, peer, port = free_ports(3)
     store = f"http://127.0.0.1:{client}"
     etcd = [conda_tool("etcd") / "bin/etcd", f"--data-dir={folder}/etcd", "--unsafe-no-fsync"]
     etcd += [f"--listen-client-urls={store}", f"--advertise-client-urls={store}"]

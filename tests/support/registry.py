@@ -6,14 +6,13 @@ import http.client
 import http.server
 import json
 import os
-import socket
-import subprocess
 import threading
 import time
 from pathlib import Path
 
 import bcrypt
 
+from tests.support.daemons import free_ports, running
 from tests.support.packages import Server, write_files
 
 USER = "builder"
@@ -24,9 +23,7 @@ PASSWORD = "registry-password-5f3a"
 def real_registry(folder, login=False, tls=None):
     """Gives HOST:PORT. Every request is in `folder`/log. `tls` is that section of its settings."""
     folder.mkdir(parents=True, exist_ok=True)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    (port,) = free_ports(1)
     config = {
         "version": 0.1,
         "storage": {"filesystem": {"rootdirectory": str(folder)}},
@@ -40,18 +37,11 @@ def real_registry(folder, login=False, tls=None):
         )
         config["auth"] = {"htpasswd": {"realm": "test", "path": str(folder / "htpasswd")}}
     (folder / "config.yml").write_text(json.dumps(config))
-    with (folder / "log").open("w") as log:
-        server = subprocess.Popen(
-            ["docker-registry", "serve", folder / "config.yml"], stdout=log, stderr=log
-        )
-    try:
+    with running(["docker-registry", "serve", folder / "config.yml"], folder / "log") as server:
         while "listening on" not in (folder / "log").read_text():
             assert server.poll() is None, (folder / "log").read_text()
             time.sleep(0.05)
         yield f"127.0.0.1:{port}"
-    finally:
-        server.terminate()
-        server.wait()
 
 
 def auth_entry(host):

@@ -99,8 +99,8 @@ class Cluster:
         return Job(self, self.call("sbatch", *flags, script, **variables).out.strip(), log)
 
 
-def _write_settings(folder, more):
-    (folder / "slurm.conf").write_text(SETTINGS.format(folder=folder, gpus=GPUS_ON_A_NODE) + more)
+def _write_settings(folder):
+    (folder / "slurm.conf").write_text(SETTINGS.format(folder=folder, gpus=GPUS_ON_A_NODE))
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-{GPUS_ON_A_NODE - 1}]\n")
     for index in range(GPUS_ON_A_NODE):  # Slurm wants devices, and never opens them
         execute(*SUDO, "mknod", folder / f"gpu{index}", "c", 1, 3)
@@ -109,12 +109,12 @@ def _write_settings(folder, more):
 
 
 @contextlib.contextmanager
-def two_nodes(more_settings=""):
+def two_nodes():
     """Yield the cluster once both nodes are idle. Its jobs are cancelled afterwards."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rocmimg-slurm-")))
         folder.chmod(0o755)
-        _write_settings(folder, more_settings)
+        _write_settings(folder)
         # Without a second address, getaddrinfo takes the machine to have no IPv4.
         hold = "ip link set lo up && ip address add 127.0.0.2/8 dev lo"
         hold += f" && echo $$ > {folder}/holder && exec sleep infinity"
