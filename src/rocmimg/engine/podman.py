@@ -101,6 +101,10 @@ class Podman(Engine):
             return ["--tls-verify=false"]
         return []
 
+    def layer_sizes(self, image: str) -> list[int]:
+        """Return each layer's uncompressed size. In a template, Podman would round it."""
+        return [entry["size"] for entry in json.loads(self.call("history", "--format=json", image))]
+
     def untag(self, name: str) -> None:
         """Take a name away from its image. Without the second argument, Podman takes them all."""
         self.call("untag", name, name)
