@@ -215,6 +215,22 @@ class RuntimePolicy(_Table):
     nics: dict[str, NicKind]
 
 
+class DataFolders(_Table):
+    """Where a library keeps files that are each for one arch."""
+
+    folders: list[str]
+    files: list[str] = ["*"]
+
+
+class SlimPolicy(_Table):
+    """constraints/slim.toml: what slimming removes."""
+
+    version: int
+    device_wheel_prefixes: list[str]
+    bundle_files: list[str]
+    data: dict[str, DataFolders]
+
+
 class Policy(_Table):
     """All the policy files, and the questions that are asked of them."""
 
@@ -224,6 +240,7 @@ class Policy(_Table):
     build: BuildPolicy
     projects: ProjectsPolicy
     runtime: RuntimePolicy
+    slim: SlimPolicy
 
     @property
     def triton_names(self) -> list[str]:

@@ -43,6 +43,7 @@ def verify_image(
     arch = load_policy().arch(arch) if arch else None
     run_flags = _gpu_flags(engine, progress) if gpu else []
     image = find_or_pull(engine, name, progress)
+    arch = arch or image.labels.get(labels.SLIM)
     base_inventory = None
     if base:
         base_inventory = take_inventory(environment_of(engine, base, progress), progress)

@@ -27,8 +27,9 @@ def group_of(test_id):
         return "podman"
     if file == "tests/engine/test_slurm.py":  # one cluster serves all, and some use Podman
         return "podman"
-    if file == "tests/engine/test_contract.py":
-        return re.search(r"\[(docker-containerd|docker|podman4-rootless)", name)[1]
+    engine = re.search(r"\[(docker-containerd|docker|podman4-rootless)", name)
+    if engine and file in ("tests/engine/test_contract.py", "tests/engine/test_slim.py"):
+        return f"{file} {engine[1]}"
     if file in KEPT_TOGETHER:
         return file
     return test_id

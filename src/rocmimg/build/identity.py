@@ -16,7 +16,8 @@ from rocmimg.build.order import Order
 from rocmimg.build.planning import Planned
 from rocmimg.errors import InputError
 from rocmimg.image import labels
-from rocmimg.image.names import local_name, published_names
+from rocmimg.image.base import Base
+from rocmimg.image.names import local_name, moving_tag, published_names
 from rocmimg.image.reference import Reference
 from rocmimg.launch.ray import ray_label
 from rocmimg.plan.lock import Lock
@@ -39,13 +40,14 @@ _ADDRESSES = ("git", "rev", "path", "url", "sha256", "index")
 _MANIFEST_NAMES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt", *LOCK_NAMES)
 
 
-def tags(order: Order, inputs: str) -> list[str]:
+def tags(order: Order, base: Base, inputs: str) -> list[str]:
     """Return the names for a built image: the user's or the local one, then the registry's."""
     options = order.options
     name = order.recipe.name
     names = list(options.tags) or [local_name(name, order.arch)]
     if options.registry:
-        immutable, moving = published_names(options.registry, name, order.arch, inputs)
+        tag = moving_tag(order.arch, slim=labels.SLIM in base.image.labels)
+        immutable, moving = published_names(options.registry, name, tag, inputs)
         names.append(str(immutable))
         if not options.no_moving_tag:
             names.append(str(moving))

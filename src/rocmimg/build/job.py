@@ -15,6 +15,7 @@ from rocmimg.build.order import Order
 from rocmimg.build.planning import Planned, plan_order
 from rocmimg.build.runner import Runner
 from rocmimg.build.secret_files import write_secret_files
+from rocmimg.build.slimming import on_slim_base
 from rocmimg.engine import PLATFORM_FLAG, Engine, find_engine
 from rocmimg.image.report import Report
 from rocmimg.inspection.base import pinned_for_build
@@ -114,17 +115,19 @@ class Job:
         sources = [self.recipe.source, *self.recipe.components]
         require_safe_output(folder, [Path(source.path) for source in sources if source.path])
         order = self.order
-        planned = self.resolve()
-        inputs = identity.planned_inputs(planned, self.said_once)
+        inputs = identity.planned_inputs(self.resolve(), self.said_once)
+        planned = self._as_built()
         context = self._context(planned, inputs)
-        with pinned_for_build(planned.base, self.engine):
+        with pinned_for_build(planned.built_on, self.engine):
             synchronise(folder, context.files, FOLDERS)
         self._warn_if_local_base(planned, "Dockerfile")
         secret_path = storage.cache_dir("secrets") / f"{storage.digest(folder.resolve())[:16]}.json"
         secret_files = write_secret_files(order.settings, context.secrets, secret_path)
         secrets = [f"id={name},src={path}" for name, path in secret_files.items()]
         command = self._command_for(folder, secrets)
-        return Rendered(planned.plan, identity.tags(order, inputs), secrets, command)
+        return Rendered(
+            planned.plan, identity.tags(order, planned.built_on, inputs), secrets, command
+        )
 
     def build(self) -> Built:
         """Build and check the image, and push it if the options say so."""
@@ -149,22 +152,27 @@ class Job:
 
     def build_image(self) -> Built:
         """Build the image without a tag, and tag it only when every check has had its say."""
-        planned = self.resolve()
-        inputs = identity.planned_inputs(planned, self.said_once)
+        inputs = identity.planned_inputs(self.resolve(), self.said_once)
+        planned = self._as_built()
         context = self._context(planned, inputs)
         for note in (*planned.plan.warnings, *self.locks.notes(planned.plan)):
             self.progress.warn(note)
-        tags = identity.tags(self.order, inputs)
+        tags = identity.tags(self.order, planned.built_on, inputs)
         runner = Runner(self.engine, self.order, self.progress)
-        with pinned_for_build(planned.base, self.engine):
+        with pinned_for_build(planned.built_on, self.engine):
             image, report = build_checked(runner, planned.plan, context, tags)
         return Built(self.recipe.name, self.arch, image, tags, report)
+
+    def _as_built(self) -> Planned:
+        if self.recipe.slim:
+            return on_slim_base(self.resolve(), self.engine, self.progress)
+        return self.resolve()
 
     def _context(self, planned: Planned, inputs: str) -> BuildContext:
         uv = Uv(self.order.settings, planned.plan.inventory)
         labels = identity.image_labels(planned, inputs)
         isolates_steps = self.engine.isolates_steps or bool(self.options.builder)
-        return render(planned.plan, planned.base, uv, labels, isolates_steps)
+        return render(planned.plan, planned.built_on, uv, labels, isolates_steps)
 
     def _command_for(self, folder: Path, secrets: Sequence[str]) -> list[str]:
         tag = f"{self.recipe.name}:{self.arch}"
@@ -176,7 +184,11 @@ class Job:
         return [*command, str(folder.absolute())]
 
     def _warn_if_local_base(self, planned: Planned, what: str) -> None:
-        if planned.base.is_only_here:
+        if planned.slim_base:
+            self.progress.warn(
+                f"The slimmed base is only in this engine, so this {what} works only here."
+            )
+        elif planned.base.is_only_here:
             self.progress.warn(
                 f"{planned.base.name} was not pulled from a registry, "
                 f"so this {what} works only where that image is."

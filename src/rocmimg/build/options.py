@@ -38,6 +38,8 @@ class Options:
     no_moving_tag: bool = False
     #: Keep the state before a step or a check that fails.
     keep_failed: bool = False
+    #: Overrules the recipe's `slim`, unless it is None.
+    slim: bool | None = None
 
     @property
     def remote_tags(self) -> list[str]:
@@ -67,6 +69,8 @@ class Options:
             "no-exclude-newer": self.no_exclude_newer,
             "push": self.push,
             "no-moving-tag": self.no_moving_tag,
+            "slim": self.slim is True,
+            "no-slim": self.slim is False,
         }
         flags = [f"--{name}={value}" for name, value in valued.items() if value]
         flags += [f"--extra={extra}" for extra in self.extras]

@@ -43,6 +43,8 @@ class Order:
             changes["base"] = options.base
         if options.source:
             changes["source"] = _replacement_source(target, options.source)
+        if options.slim is not None:
+            changes["slim"] = options.slim
         if options.no_exclude_newer:
             changes["reset"] = ["exclude-newer"]
         recipe = _without_own_files(target.for_arch(arch, changes), target)

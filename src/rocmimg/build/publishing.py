@@ -1,7 +1,7 @@
 """Pushes images that have passed their checks.
 
 An image is published under two tags. The immutable one holds the hash of its inputs, and is never
-overwritten. The moving one is just the arch, and follows the latest push.
+overwritten. The moving one is the arch, with -slim for a slim image, and follows the latest push.
 """
 
 from __future__ import annotations
@@ -12,10 +12,9 @@ from dataclasses import replace
 
 from rocmimg.engine import BuildRequest, Engine
 from rocmimg.errors import BuildError, InputError, ServiceError
-from rocmimg.image import labels
+from rocmimg.image import labels, names
 from rocmimg.image.base import Base
-from rocmimg.image.model import Image
-from rocmimg.image.names import published_names
+from rocmimg.image.model import Image, readable_size
 from rocmimg.image.reference import Reference
 from rocmimg.image.report import CheckFailedError, Report
 from rocmimg.inspection.base import pinned_for_build
@@ -23,7 +22,6 @@ from rocmimg.inspection.reports import is_own_build, read_image_report
 from rocmimg.probe.vocabulary import Status
 from rocmimg.progress import Progress
 from rocmimg.registry.client import Client
-from rocmimg.registry.pulling import gigabytes
 from rocmimg.registry.transport import AccessError
 from rocmimg.system import storage
 from rocmimg.system.resources import CONSTRAINTS
@@ -69,7 +67,8 @@ def push(
     if not registry:
         return list(tags)
     stack = image.labels[labels.NAME]
-    immutable, moving = published_names(registry, stack, image.labels[labels.ARCH], inputs)
+    own_tag = names.moving_tag(image.labels[labels.ARCH], slim=labels.SLIM in image.labels)
+    immutable, moving = names.published_names(registry, stack, own_tag, inputs)
     earlier_digest = published_digest(immutable, progress, pushing=True)
     if not earlier_digest:
         _send(engine, image, immutable, progress)
@@ -126,7 +125,7 @@ def warn_of_large_layers(engine: Engine, image: Image, registry: str, progress: 
     refusal = f"{registry} refuses any over {limit / _GIGABYTE:g} GB after it"
     for size in engine.layer_sizes(image.id):
         if size > limit:
-            progress.warn(f"a layer is {gigabytes(size)} before compression, and {refusal}")
+            progress.warn(f"a layer is {readable_size(size)} before compression, and {refusal}")
 
 
 def warn_of_large_base(base: Reference, registry: str, progress: Progress) -> None:
@@ -143,7 +142,7 @@ def warn_of_large_base(base: Reference, registry: str, progress: Progress) -> No
         return
     largest = max(image.layer_sizes, default=0)
     if largest > limit:
-        layer = f"{base} has a layer of {gigabytes(largest)}"
+        layer = f"{base} has a layer of {readable_size(largest)}"
         refusal = f"{registry} refuses any over {limit / _GIGABYTE:g} GB, so the push will fail"
         progress.warn(f"{layer}, and {refusal}. Choose another registry.")
 

@@ -61,6 +61,11 @@ everything = click.option("--all", "everything", is_flag=True, help="Every built
 registry = click.option(
     "--registry", metavar="HOST/PREFIX", help="By default, ROCMIMG_REGISTRY or the config file's."
 )
+published_slim = click.option(
+    "--slim/--no-slim",
+    default=None,
+    help="Take the slim image of a stack. By default, as its recipe says.",
+)
 no_moving_tag = click.option(
     "--no-moving-tag", is_flag=True, help="Publish only the immutable tag."
 )
@@ -133,6 +138,11 @@ planning = together(
     click.option(
         "--no-exclude-newer", is_flag=True, help="Ignore the recipe's exclude-newer date."
     ),
+    click.option(
+        "--slim/--no-slim",
+        default=None,
+        help="Leave other archs' GPU code out of the base. By default, as the recipe says.",
+    ),
 )
 
 #: For `check` and `verify`.
@@ -168,6 +178,7 @@ starting = together(
     click.argument("command", nargs=-1, metavar="[-- COMMAND...]"),
     click.option("--smoke", is_flag=True, help="Run the recipe's smoke command."),
     host_arch,
+    published_slim,
     registry,
     engine,
 )

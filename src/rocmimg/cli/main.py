@@ -30,6 +30,7 @@ from rocmimg.cli.commands.push import push
 from rocmimg.cli.commands.render import render
 from rocmimg.cli.commands.run import run
 from rocmimg.cli.commands.schema import schema
+from rocmimg.cli.commands.slim import slim
 from rocmimg.cli.commands.tags import tags
 from rocmimg.cli.commands.verify import verify
 
@@ -65,6 +66,7 @@ for command in (
     render,
     run,
     schema,
+    slim,
     tags,
     verify,
 ):

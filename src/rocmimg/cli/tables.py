@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rocmimg.cli.terminal import STATUS_COLOURS, say, show_table, wrapped
+from rocmimg.image.model import readable_size
 from rocmimg.image.report import Report
 from rocmimg.project.findings import Action, Finding
 
@@ -89,10 +90,11 @@ def show_outcomes(outcomes: Sequence[Outcome]) -> None:
     notices = []
     for outcome in outcomes:
         duration = f"{outcome.seconds:.0f} s"
-        rows.append((outcome.name, outcome.arch, outcome.status, duration, _detail(outcome)))
+        size = readable_size(outcome.size) if outcome.size else "-"
+        rows.append((outcome.name, outcome.arch, outcome.status, duration, size, _detail(outcome)))
         if outcome.report and outcome.report.notice:
             notices.append(outcome.report.notice)
-    show_table(("image", "arch", "result", "time", "detail"), rows, STATUS_COLOURS)
+    show_table(("image", "arch", "result", "time", "size", "detail"), rows, STATUS_COLOURS)
     for notice in dict.fromkeys(notices):
         say(notice)
 
@@ -100,6 +102,8 @@ def show_outcomes(outcomes: Sequence[Outcome]) -> None:
 def _show_single_outcome(outcome: Outcome) -> None:
     if outcome.report:
         show_report(outcome.report)
+    if outcome.size:
+        say(f"Size: {readable_size(outcome.size)} unpacked")
     if not outcome.error:
         say(f"{outcome.status.capitalize()}: {' '.join(outcome.tags)}")
 

@@ -243,6 +243,26 @@ class Engine(abc.ABC):
             raise self._failure(f"cannot read {folder} of the image", done)
         return done.status == 0
 
+    def save(self, image_id: str, file: IO[bytes]) -> None:
+        """Write an image, with all its layers, as an archive in Docker's format."""
+        done = process.run([self.program, "save", f"sha256:{image_id}"], stdout=file)
+        if done.status:
+            raise self._failure("cannot save the image", done)
+
+    @contextlib.contextmanager
+    def loading(self, name: str) -> Iterator[IO[bytes]]:
+        """Give a stream for the archive of an image of that name, which is loaded as it comes."""
+        try:
+            with process.feeding([self.program, "load"]) as feed:
+                yield feed.stream
+            assert feed.done
+            # The containerd store names an image that it could not unpack, and exits with 0.
+            if feed.done.status or "Error unpacking" in feed.done.stdout + feed.done.stderr:
+                raise self._failure("cannot load the image", feed.done)
+        except BaseException:
+            process.run([self.program, "rmi", name])
+            raise
+
     def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> str:
         """Build an image without a tag, and return its id. `on_line` gets the engine's output."""
         command = [*self.build_command(request), PLATFORM_FLAG, *request.flags]

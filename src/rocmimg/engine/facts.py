@@ -16,6 +16,8 @@ class EngineFacts:
     store: str = ""
     #: The folder that fills as images arrive. None if that is on another machine.
     folder: Path | None = None
+    #: Where it puts an archive that it loads, if that is not in `folder`.
+    temporary_folder: Path | None = None
     #: Whether it keeps each pulled layer twice: unpacked, and as it was downloaded.
     keeps_downloads: bool = False
     rootless: bool = False

@@ -114,6 +114,7 @@ class Podman(Engine):
         info = json.loads(self.call("info", "--format=json"))
         host = info["host"]
         folder = Path(info["store"]["graphRoot"])
+        temporary = Path(info["store"].get("imageCopyTmpDir") or "/var/tmp")
         is_here = not host.get("serviceIsRemote")
         rootless = host["security"]["rootless"]
         controllers = host.get("cgroupControllers") or ()
@@ -121,6 +122,7 @@ class Podman(Engine):
             name=self.name,
             store=info["store"]["graphDriverName"],
             folder=folder if is_here and os.path.exists(folder) else None,
+            temporary_folder=temporary if is_here and os.path.exists(temporary) else None,
             rootless=rootless,
             selinux=host["security"]["selinuxEnabled"],
             limits_cpus=not rootless or "cpu" in controllers,

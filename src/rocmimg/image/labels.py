@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rocmimg.errors import InputError
+from rocmimg.errors import InputError, RefusedError
 
 #: The value of the `FORMAT` label.
 FORMAT_VERSION = 1
@@ -27,8 +27,24 @@ DIRTY = "io.rocmimg.dirty"
 #: Set on what `--keep-failed` keeps, to the stage that failed. Such an image was never checked.
 FAILED_STAGE = "io.rocmimg.failed-stage"
 SKIPPED = "io.rocmimg.skipped"
+#: The only arch whose GPU code a slimmed image has. Images that are built on it inherit this.
+SLIM = "io.rocmimg.slim"
+#: The `Image.content` of the image that was slimmed.
+SLIM_OF = "io.rocmimg.slim-of"
 #: Any base may carry this text. Images inherit it, and every report repeats it.
 NOTICE = "io.rocmimg.notice"
+
+
+def arch_of(found: Mapping[str, str]) -> str | None:
+    """Return the arch that an image with these labels was built or slimmed for, if any."""
+    return found.get(SLIM) or found.get(ARCH)
+
+
+def refuse_other_slim_arch(found: Mapping[str, str], arch: str, name: str) -> None:
+    """Refuse an image with these labels if it was slimmed for another arch."""
+    if found.get(SLIM, arch) != arch:
+        message = f"{name} was slimmed for {found[SLIM]}, and has lost its code for {arch}"
+        raise RefusedError(message, f"Use the full image, or one that is slimmed for {arch}.")
 
 
 def refuse_failed_build(found: Mapping[str, str]) -> None:

@@ -56,6 +56,13 @@ class Image:
         )
 
 
+def readable_size(size: float) -> str:
+    """Format a number of bytes, such as "1.5 GB" or "20 MB"."""
+    if size >= 1e9:
+        return f"{size / 1e9:.1f} GB"
+    return f"{size / 1e6:.0f} MB"
+
+
 def variables_of(config: Mapping[str, Any]) -> dict[str, str]:
     """Return the variables that an image's configuration sets."""
     variables = {}

@@ -15,7 +15,7 @@ class PublishedNames(NamedTuple):
 
     #: Its tag holds the hash of the build's inputs.
     immutable: Reference
-    #: Its tag is the arch alone, and moves to each newly published image.
+    #: Its tag moves to each newly published image.
     moving: Reference
 
 
@@ -29,12 +29,22 @@ def failed_name(name: str, arch: str) -> str:
     return f"localhost/rocmimg-failed/{name}:{arch}"
 
 
-def moving_name(registry: str, name: str, arch: str) -> Reference:
-    """Return the name under which a registry has the newest image for an arch."""
-    return Reference.parse(f"{registry}/{name}:{arch}")
+def slim_name(arch: str, key: str) -> str:
+    """Return the name under which an engine keeps a slimmed image for the next time."""
+    return f"localhost/rocmimg-slim:{arch}-{key[:_HASH_DIGITS_IN_TAG]}"
 
 
-def published_names(registry: str, name: str, arch: str, inputs: str) -> PublishedNames:
-    """Return both names of an image in a registry. `inputs` is the hash of the build's inputs."""
-    immutable = Reference.parse(f"{registry}/{name}:{arch}-{inputs[:_HASH_DIGITS_IN_TAG]}")
-    return PublishedNames(immutable, moving_name(registry, name, arch))
+def moving_tag(arch: str, slim: bool) -> str:
+    """Return the tag that follows the newest image. A slim image has one of its own."""
+    return f"{arch}-slim" if slim else arch
+
+
+def moving_name(registry: str, name: str, tag: str) -> Reference:
+    """Return the name of a stack's image in a registry."""
+    return Reference.parse(f"{registry}/{name}:{tag}")
+
+
+def published_names(registry: str, name: str, tag: str, inputs: str) -> PublishedNames:
+    """Return both names of an image, given its moving tag and the hash of the build's inputs."""
+    immutable = Reference.parse(f"{registry}/{name}:{tag}-{inputs[:_HASH_DIGITS_IN_TAG]}")
+    return PublishedNames(immutable, moving_name(registry, name, tag))

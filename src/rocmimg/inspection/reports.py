@@ -1,4 +1,4 @@
-"""Reads the check report that a build left in an image."""
+"""What is known of a built image: its check report, its size, and whether it is our own."""
 
 from __future__ import annotations
 
@@ -30,6 +30,11 @@ def read_image_report(engine: Engine, image_id: str) -> Report:
             raise InputError("the image holds no check report", hint) from error
 
     return Report.from_json(*storage.cached_json("reports", image_id, read_parts))
+
+
+def unpacked_size(engine: Engine, image_id: str) -> int:
+    """Return the bytes that an image's layers take once they are unpacked."""
+    return int(storage.cached_json("sizes", image_id, lambda: sum(engine.layer_sizes(image_id))))
 
 
 def note_own_build(image_id: str) -> None:

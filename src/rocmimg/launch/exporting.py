@@ -29,7 +29,7 @@ def export_file(
 ) -> list[str]:
     """Write the image as a SIF or a squashfs, and return the command that runs that file."""
     arch = _arch_to_export(wanted)
-    found = images.find_image(engine, wanted.target, arch, wanted.registry, progress)
+    found = images.find_image(engine, wanted, arch, progress)
     assert found.image  # it is None only when pulling is not allowed
     launch = Launch.from_labels(found.image.labels)
     launch.require_built_for(arch, found.name)
@@ -45,7 +45,7 @@ def export_manifest(
 ) -> Manifest:
     """Return a Job or a RayJob for the published image. No engine is needed."""
     arch = _arch_to_export(wanted)
-    image = images.find_for_cluster(wanted.target, arch, wanted.registry, progress)
+    image = images.find_for_cluster(wanted, arch, progress)
     image.launch.require_built_for(arch, image.name)
     if options.kubernetes.rdma_resource and not options.rdma:
         raise InputError("--rdma-resource and --no-rdma contradict each other", "Leave one out.")
@@ -81,7 +81,7 @@ def export_script(
         engine, found = local
         image = ClusterImage.unpublished(found)
     else:
-        image = images.find_for_cluster(wanted.target, arch, wanted.registry, progress)
+        image = images.find_for_cluster(wanted, arch, progress)
     image.launch.require_built_for(arch, image.name)
     description = _describe(runtime, image.launch, wanted, options, progress)
     _require_command(description)
@@ -113,7 +113,7 @@ def _find_here(
         if is_published:  # a login node often has no engine
             return None
         raise
-    found = images.find_image(engine, wanted.target, arch, wanted.registry, progress, pull=False)
+    found = images.find_image(engine, wanted, arch, progress, pull=False)
     return (engine, found) if found.image else None
 
 

@@ -13,7 +13,7 @@ from rocmimg.engine import Engine
 from rocmimg.errors import InputError, RefusedError, did_you_mean
 from rocmimg.image import labels
 from rocmimg.image.model import Image
-from rocmimg.image.names import local_name, moving_name
+from rocmimg.image.names import local_name, moving_name, moving_tag
 from rocmimg.image.reference import Reference
 from rocmimg.image.registry_config import find_registry, require_registry
 from rocmimg.launch.host import Host
@@ -41,6 +41,15 @@ class Wanted:
     smoke: bool = False
     arch: str | None = None
     registry: str | None = None
+    #: Whether a stack's slim image is meant. None leaves that to its recipe.
+    slim: bool | None = None
+
+    def moving_tag(self, arch: str) -> str:
+        """Return the tag under which the wanted stack is published."""
+        slim = self.slim
+        if slim is None and (self.target in builtin_recipes() or os.path.exists(self.target)):
+            slim = load_target(self.target).is_slim(arch)
+        return moving_tag(arch, bool(slim))
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,7 @@ class Launch:
     arch: str | None
     run: Run
     smoke: Smoke | None
+    is_slim: bool = False
 
     @classmethod
     def from_labels(cls, found: Mapping[str, str]) -> Launch:
@@ -66,7 +76,7 @@ class Launch:
         except (ValueError, TypeError, AttributeError) as error:
             message = f"the image's {labels.LAUNCH} label is damaged"
             raise InputError(message, "Build the image again.") from error
-        return cls(found.get(labels.NAME), found.get(labels.ARCH), run, smoke)
+        return cls(found.get(labels.NAME), labels.arch_of(found), run, smoke, labels.SLIM in found)
 
     @property
     def job_name(self) -> str:
@@ -75,9 +85,12 @@ class Launch:
 
     def require_built_for(self, arch: str | None, image: str) -> None:
         """Refuse an image that is known to be for another arch."""
-        if arch and self.arch and arch != self.arch:
-            message = f"{image} was built for {self.arch}, not {arch}"
-            raise RefusedError(message, f"Use the {arch} image of {self.name}.")
+        if not arch or self.arch in (None, arch):
+            return
+        if self.is_slim:
+            labels.refuse_other_slim_arch({labels.SLIM: str(self.arch)}, arch, image)
+        message = f"{image} was built for {self.arch}, not {arch}"
+        raise RefusedError(message, f"Use the {arch} image of {self.name}.")
 
     def gpu_count(self, smoke: bool, otherwise: int) -> int:
         """Return how many GPUs the smoke command needs if it is to run, or else `otherwise`."""
@@ -155,14 +168,10 @@ def require_known_arch(arch: str | None) -> str:
 
 
 def find_image(
-    engine: Engine,
-    target: str,
-    arch: str | None,
-    registry_flag: str | None,
-    progress: Progress,
-    pull: bool = True,
+    engine: Engine, wanted: Wanted, arch: str | None, progress: Progress, pull: bool = True
 ) -> FoundImage:
     """Find a target's local build, or else its published image, which is pulled if `pull`."""
+    target = wanted.target
     stack = stack_name(target)
     candidates = [target]
     if stack:
@@ -171,17 +180,18 @@ def find_image(
             image = engine.inspect(stack)
             if image and not arch:
                 return FoundImage(stack, image)
-        registry = find_registry(registry_flag)
+        registry = find_registry(wanted.registry)
         arch = require_known_arch(arch or _only_arch_built(engine, stack))
-        candidates = _names_of_stack(stack, arch, registry)
+        candidates = _names_of_stack(stack, arch, registry, wanted.moving_tag(arch))
     for candidate in candidates:
-        if image := engine.inspect(candidate):
+        image = engine.inspect(candidate)
+        if image and (not stack or wanted.slim in (None, labels.SLIM in image.labels)):
             return FoundImage(candidate, image)
 
     name = candidates[-1]
     reference = Reference.parse(name)
     if reference.is_local or name == stack:
-        raise _no_such_image(target, stack, arch)
+        raise _no_such_image(wanted, stack, arch)
     if not pull:
         return FoundImage(name, None)
     pulled = pull_published(engine, reference, progress)
@@ -195,22 +205,26 @@ def _only_arch_built(engine: Engine, stack: str) -> str | None:
     return None
 
 
-def _names_of_stack(stack: str, arch: str, registry: str | None) -> list[str]:
+def _names_of_stack(stack: str, arch: str, registry: str | None, tag: str) -> list[str]:
     """Return the names that a stack's image may have, with the published one last."""
     names = [local_name(stack, arch)]
     if stack not in builtin_recipes():
         names.append(stack)
     if registry:
-        names.append(str(moving_name(registry, stack, arch)))
+        names.append(str(moving_name(registry, stack, tag)))
     return names
 
 
-def _no_such_image(target: str, stack: str | None, arch: str | None) -> InputError:
+def _no_such_image(wanted: Wanted, stack: str | None, arch: str | None) -> InputError:
+    target = wanted.target
+    kind = "slim image" if wanted.slim else "image"
     suggestion = did_you_mean(target, set(builtin_recipes()) - {target})
-    message = f"there is no image of {target}.{suggestion}"
+    message = f"there is no {kind} of {target}.{suggestion}"
     if not stack:
         return InputError(message, "Build or load it first.")
     command = f"rocmimg build {target} --arch {arch}"
+    if wanted.slim is not None:
+        command += " --slim" if wanted.slim else " --no-slim"
     return InputError(message, f"Build it with `{command}`, or name a --registry that has it.")
 
 
@@ -223,14 +237,12 @@ def require_published(name: str, progress: Progress) -> RemoteImage:
     return find_published(reference, progress)
 
 
-def find_for_cluster(
-    target: str, arch: str | None, registry_flag: str | None, progress: Progress
-) -> ClusterImage:
+def find_for_cluster(wanted: Wanted, arch: str | None, progress: Progress) -> ClusterImage:
     """Find a target's published image. No engine is needed."""
-    name = target
-    if stack := stack_name(target):
-        registry = require_registry(registry_flag)
-        name = str(moving_name(registry, stack, require_known_arch(arch)))
+    name = wanted.target
+    if stack := stack_name(name):
+        registry = require_registry(wanted.registry)
+        name = str(moving_name(registry, stack, wanted.moving_tag(require_known_arch(arch))))
     image = require_published(name, progress)
     by_digest = str(Reference.parse(name).at(image.digest))
     return ClusterImage(by_digest, image.digest, image.labels, image.env, image.workdir)

@@ -46,7 +46,7 @@ def prepare_run(
     if wanted.arch:
         arch = images.wanted_arch(wanted.arch, host)
 
-    found = images.find_image(engine, wanted.target, arch, wanted.registry, progress, starts_here)
+    found = images.find_image(engine, wanted, arch, progress, starts_here)
     image = found.image or images.require_published(found.name, progress)
     launch = Launch.from_labels(image.labels)
     launch.require_built_for(arch, found.name)
@@ -88,7 +88,7 @@ def examine_image(
 ) -> list[Diagnosis]:
     """Find a target's image as `run` would, and compare it with this machine's RDMA NICs."""
     host = Host()
-    found = images.find_image(engine, target, host.arch(), registry, progress)
+    found = images.find_image(engine, Wanted(target, registry=registry), host.arch(), progress)
     assert found.image  # it is None only when pulling is not allowed
     return examine_rdma(host, engine, found.image, found.name)
 

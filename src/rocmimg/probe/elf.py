@@ -108,6 +108,17 @@ def host_sections(read: Reader) -> list[Section]:
     return _read_sections(read, header)
 
 
+def host_sections_named(read: Reader, name: str) -> list[Section]:
+    """Return those of `host_sections` that have this name."""
+    header = _read_header(read)
+    sections = host_sections(read)
+    if header is None or header.names_index >= len(sections):
+        return []
+    names = read(sections[header.names_index].offset, sections[header.names_index].size)
+    wanted = name.encode() + b"\0"
+    return [section for section in sections if names.startswith(wanted, section.name_offset)]
+
+
 def _read_header(read: Reader) -> _FileHeader | None:
     start = read(0, FILE_HEADER.size)
     if len(start) < FILE_HEADER.size or not start.startswith(MAGIC):

@@ -16,10 +16,11 @@ from rocmimg.build.job import Job
 from rocmimg.build.options import Options
 from rocmimg.build.runner import log_path
 from rocmimg.errors import InputError, RocmimgError
-from rocmimg.image.names import published_names
+from rocmimg.image.names import moving_tag, published_names
 from rocmimg.image.reference import Reference
 from rocmimg.image.report import CheckFailedError, CheckResult, Report
 from rocmimg.inspection.base import current_digest, obtain_base
+from rocmimg.inspection.reports import unpacked_size
 from rocmimg.policy import load_policy
 from rocmimg.probe.vocabulary import Status, Word
 from rocmimg.progress import Progress
@@ -61,6 +62,8 @@ class Outcome:
     status: BuildStatus = BuildStatus.FAILED
     seconds: float = 0
     id: str | None = None
+    #: In bytes, unpacked.
+    size: int | None = None
     tags: Sequence[str] = field(default_factory=list)
     report: Report | None = None
     log: Path | None = None
@@ -89,6 +92,7 @@ class Outcome:
             "arch": self.arch,
             "status": self.status,
             "id": self.id,
+            "size": self.size,
             "tags": self.tags,
             "seconds": round(self.seconds, 1),
             "log": str(self.log) if self.log else None,
@@ -181,7 +185,7 @@ def build_one(entry: BatchEntry, options: Options, progress: Progress) -> Outcom
 def _build_and_push(job: Job, outcome: Outcome) -> None:
     """Build the image, and push it if asked, noting each result in `outcome` as it comes."""
     options = job.options
-    if options.push and options.registry:
+    if options.push and options.registry and not job.recipe.slim:
         from rocmimg.build.publishing import warn_of_large_base
 
         registry_host = options.registry.partition("/")[0]
@@ -190,6 +194,7 @@ def _build_and_push(job: Job, outcome: Outcome) -> None:
     outcome.log = log_path(job.order)
     built = job.build_image()
     outcome.id = built.id
+    outcome.size = unpacked_size(job.engine, built.id)
     outcome.tags = built.tags
     outcome.report = built.report
     if not options.push:
@@ -230,7 +235,8 @@ def _reuse_published(job: Job, inputs: str) -> list[str]:
 
     options = job.options
     assert options.registry
-    immutable, moving = published_names(options.registry, job.recipe.name, job.arch, inputs)
+    tag = moving_tag(job.arch, job.recipe.slim)
+    immutable, moving = published_names(options.registry, job.recipe.name, tag, inputs)
     digest = published_digest(immutable, job.progress, pushing=options.push)
     if not digest:
         return []

@@ -15,7 +15,7 @@ from rocmimg.image.names import local_name, moving_name
 from rocmimg.image.reference import Reference, names_a_registry
 from rocmimg.image.registry_config import find_registry, require_registry
 from rocmimg.launch.host import Host
-from rocmimg.launch.images import require_known_arch, stack_name, wanted_arch
+from rocmimg.launch.images import Wanted, require_known_arch, stack_name, wanted_arch
 from rocmimg.policy import load_policy
 from rocmimg.progress import Progress
 from rocmimg.registry.pulling import list_published
@@ -51,10 +51,14 @@ def push_target(
     return push(find_engine(engine), name, destination, progress, own_tags, moving_tag)
 
 
-def name_to_pull(target: str, tag: str | None, arch: str | None, registry: str | None) -> Reference:
+def name_to_pull(
+    target: str, tag: str | None, arch: str | None, registry: str | None, slim: bool | None
+) -> Reference:
     """Return a target's published name, with `tag` if one is given, or else its moving tag."""
     if stack := stack_name(target):
-        return moving_name(require_registry(registry), stack, tag or _given_or_host_arch(arch))
+        registry = require_registry(registry)
+        tag = tag or Wanted(target, slim=slim).moving_tag(_given_or_host_arch(arch))
+        return moving_name(registry, stack, tag)
     return Reference.parse(target)
 
 

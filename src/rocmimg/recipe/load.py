@@ -51,6 +51,11 @@ class Target:
         bases = self.table.get("base", {})
         return list(bases) if isinstance(bases, dict) else []
 
+    def is_slim(self, arch: str) -> bool:
+        """Say whether its image for this arch is built on a slimmed base."""
+        overlay = self.table.get("arch", {}).get(arch, {})
+        return bool(overlay.get("slim", self.table.get("slim")))
+
     def for_arch(self, arch: str, changes: RawTable | None = None) -> Recipe:
         """Return the recipe with the arch's overlay and then `changes`. It has one `base`."""
         changes = changes or {}

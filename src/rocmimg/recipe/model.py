@@ -263,6 +263,8 @@ class Settings(Table):
     """Parts of the source to leave out of the image, as .gitignore patterns."""
     include: list[Line] = []
     """Files to copy although they look like secrets or recipes, as .gitignore patterns."""
+    slim: StrictBool = False
+    """Build on a copy of the base without other archs' GPU code. Experimental."""
     components: list[Component] = []
     """Packages to build, in order."""
     patches: list[Patch] = []

@@ -11,6 +11,7 @@ from typing import Any
 from rocmimg.engine import Engine
 from rocmimg.errors import InputError, ServiceError
 from rocmimg.image import labels
+from rocmimg.image.model import readable_size
 from rocmimg.image.reference import Reference
 from rocmimg.progress import Progress
 from rocmimg.registry.client import Client, NotAnImageError, RemoteImage
@@ -19,11 +20,6 @@ from rocmimg.registry.client import Client, NotAnImageError, RemoteImage
 LEAST_GROWTH = 2.5
 MOST_GROWTH = 4
 _PARALLEL_LOOKUPS = 4
-
-
-def gigabytes(size: float) -> str:
-    """Format a number of bytes, such as "1.5 GB"."""
-    return f"{size / 1e9:.1f} GB"
 
 
 def require_room(engine: Engine, image: RemoteImage, name: str, progress: Progress) -> None:
@@ -39,8 +35,8 @@ def require_room(engine: Engine, image: RemoteImage, name: str, progress: Progre
         most += download_size
     free = shutil.disk_usage(facts.folder).free
     message = (
-        f"{name} takes {gigabytes(least)} to {gigabytes(most)}, "
-        f"and {facts.folder} has {gigabytes(free)} free"
+        f"{name} takes {readable_size(least)} to {readable_size(most)}, "
+        f"and {facts.folder} has {readable_size(free)} free"
     )
     if free < least:
         hint = (
@@ -70,7 +66,7 @@ def find_published(reference: Reference, progress: Progress) -> RemoteImage:
     if image := client.image(reference):
         return image
     message = f"{reference} is not published."
-    moving_tags = [tag for tag in client.tags(reference) if "-" not in tag]
+    moving_tags = [tag for tag in client.tags(reference) if "-" not in tag.removesuffix("-slim")]
     if moving_tags:
         message += f" It has {', '.join(moving_tags)}."
     name = reference.repository.rpartition("/")[2]

@@ -57,6 +57,7 @@ _running_children: dict[subprocess.Popen[bytes], _Owner] = {}
 _interrupted_children: set[subprocess.Popen[bytes]] = set()
 #: The threads that have had their Ctrl-C. What they start afterwards is their clean-up.
 _interrupted_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_pool_is_stopping = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,38 @@ def stream(
         for line in child.stdout:
             on_line(redact(line.decode("utf-8", "replace").rstrip()))
         return child.wait()
+
+
+@dataclass
+class Feed:
+    """A program's standard input, and how the program ended once that is closed."""
+
+    stream: IO[bytes]
+    done: Completed | None = None
+
+
+@contextlib.contextmanager
+def feeding(command: Command) -> Iterator[Feed]:
+    """Run a program that reads what the block writes. The block ends if the program does."""
+    reader, writer = os.pipe()
+    with open(reader, "rb") as childs_end, tempfile.TemporaryFile() as output:
+        feed = Feed(open(writer, "wb"))  # noqa: SIM115
+        with _started(
+            command, env=None, stdin=childs_end, stdout=output, stderr=subprocess.STDOUT
+        ) as child:
+            childs_end.close()
+            was_cut_short = False
+            try:
+                yield feed
+                feed.stream.flush()
+            except BrokenPipeError:
+                was_cut_short = True
+            finally:
+                with contextlib.suppress(BrokenPipeError):  # what is left has no reader
+                    feed.stream.close()
+            status = child.wait()
+        output.seek(0)
+        feed.done = Completed(status or int(was_cut_short), os.fsdecode(output.read()), "")
 
 
 def watch(
@@ -199,10 +232,21 @@ def thread_pool(size: int) -> Iterator[ThreadPoolExecutor]:
         except KeyboardInterrupt:
             closing = threading.Thread(target=pool.shutdown, kwargs={"cancel_futures": True})
             closing.start()
-            while closing.is_alive():
-                _interrupt_other_threads()
-                closing.join(0.1)
+            _pool_is_stopping.set()
+            try:
+                while closing.is_alive():
+                    _interrupt_other_threads()
+                    closing.join(0.1)
+            finally:
+                _pool_is_stopping.clear()
             raise
+
+
+def raise_if_interrupted() -> None:
+    """Take a pool's Ctrl-C, in a thread that works for long without waiting for a program."""
+    if _pool_is_stopping.is_set() and threading.current_thread() not in _interrupted_threads:
+        _interrupted_threads.add(threading.current_thread())
+        raise KeyboardInterrupt
 
 
 def _interrupt_other_threads() -> None:

@@ -104,6 +104,7 @@ def export(
     command: tuple[str, ...],
     smoke: bool,
     arch: str | None,
+    slim: bool | None,
     registry: str | None,
     engine: str | None,
     kind: str,
@@ -120,7 +121,7 @@ def export(
     from rocmimg.launch.images import Wanted
     from rocmimg.system import storage
 
-    wanted = Wanted(target, command, smoke, arch, registry)
+    wanted = Wanted(target, command, smoke, arch, registry, slim)
     options = _options(settings)
     export_format = ExportFormat(kind)
     if export_format in (ExportFormat.SIF, ExportFormat.SQUASHFS):

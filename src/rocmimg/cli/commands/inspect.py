@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,14 +15,18 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("image")
+@click.option("--size", is_flag=True, help="Show where its bytes are, and what --slim would save.")
 @flags.together(flags.engine, flags.verbose, flags.as_json)
-def inspect(image: str, engine: str | None, verbose: bool, as_json: bool) -> None:
+def inspect(image: str, size: bool, engine: str | None, verbose: bool, as_json: bool) -> None:
     """Show what an image holds, and what in it would be protected."""
     from rocmimg.engine import find_engine
     from rocmimg.image import labels
     from rocmimg.inspection.base import environment_of
     from rocmimg.inspection.inventory import take_inventory
 
+    if size:
+        _inspect_size(image, engine, as_json)
+        return
     with TerminalProgress() as progress:
         environment = environment_of(find_engine(engine), image, progress)
         inventory = take_inventory(environment, progress)
@@ -34,6 +38,40 @@ def inspect(image: str, engine: str | None, verbose: bool, as_json: bool) -> Non
     _show_inventory(inventory, verbose)
     if notice:
         say(notice)
+
+
+def _inspect_size(name: str, engine_name: str | None, as_json: bool) -> None:
+    from rocmimg.engine import find_engine
+    from rocmimg.image.model import readable_size
+    from rocmimg.inspection.base import find_or_pull
+    from rocmimg.slim.sizes import describe_size
+
+    with TerminalProgress() as progress:
+        engine = find_engine(engine_name)
+        image = find_or_pull(engine, name, progress)
+        size = describe_size(engine, image, name, progress)
+    if as_json:
+        show_json({"image": name, "id": image.id, **size})
+        return
+    rows = []
+    total: dict[str, Any] = size | {"path": "in all"}
+    for part in [*size["parts"], total]:
+        rows.append(
+            (readable_size(part["download"]), readable_size(part["unpacked"]), part["path"])
+        )
+    show_table(("download", "unpacked", "where"), rows)
+    say()
+    rows = []
+    for saving in size["savings"]:
+        download = (
+            f"{readable_size(saving['download'])} ({saving['download'] / size['download']:.0%})"
+        )
+        rows.append((saving["arch"], download, readable_size(saving["unpacked"])))
+    if rows:
+        show_table(("--slim for", "less download", "less unpacked"), rows)
+    else:
+        say("--slim would save nothing: no GPU code was found.")
+    say("\nDownloads are estimates, from samples compressed with gzip.")
 
 
 def _show_inventory(inventory: Inventory, verbose: bool) -> None:

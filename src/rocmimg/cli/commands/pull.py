@@ -12,11 +12,13 @@ from rocmimg.cli.terminal import TerminalProgress, say, show_json
 @click.option(
     "-t", "--tag", help="An immutable tag from `rocmimg tags`, in place of the arch's newest."
 )
-@flags.together(flags.target, flags.host_arch, flags.registry, flags.engine, flags.as_json)
+@flags.together(flags.target, flags.host_arch, flags.published_slim, flags.registry)
+@flags.together(flags.engine, flags.as_json)
 def pull(
     target: str,
     tag: str | None,
     arch: str | None,
+    slim: bool | None,
     registry: str | None,
     engine: str | None,
     as_json: bool,
@@ -26,7 +28,7 @@ def pull(
     from rocmimg.publish.targets import name_to_pull
     from rocmimg.registry.pulling import pull_published
 
-    reference = name_to_pull(target, tag, arch, registry)
+    reference = name_to_pull(target, tag, arch, registry, slim)
     with TerminalProgress(verbose=True) as progress:
         exact = pull_published(find_engine(engine), reference, progress)
     if as_json:

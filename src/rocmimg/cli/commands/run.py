@@ -46,6 +46,7 @@ def run(
     command: tuple[str, ...],
     smoke: bool,
     arch: str | None,
+    slim: bool | None,
     registry: str | None,
     engine: str | None,
     only_print: bool,
@@ -63,7 +64,7 @@ def run(
     chosen_engine = find_engine(engine)
     on_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     options = RunOptions(terminal=on_terminal, **settings)
-    wanted = Wanted(target, command, smoke, arch, registry)
+    wanted = Wanted(target, command, smoke, arch, registry, slim)
     with TerminalProgress(verbose=True) as progress:
         prepared = prepare_run(chosen_engine, wanted, options, progress, starts_here=not only_print)
     start = prepared.command

@@ -12,8 +12,8 @@ from rocmimg.cli.terminal import TerminalProgress, say, show_json, show_table
 @flags.together(flags.target, flags.archs, flags.registry, flags.as_json)
 def tags(target: str, archs: tuple[str, ...], registry: str | None, as_json: bool) -> None:
     """List what is published, without pulling a layer."""
+    from rocmimg.image.model import readable_size
     from rocmimg.publish.targets import published_tags
-    from rocmimg.registry.pulling import gigabytes
 
     with TerminalProgress() as progress:
         listing = published_tags(target, archs, registry, progress)
@@ -28,5 +28,7 @@ def tags(target: str, archs: tuple[str, ...], registry: str | None, as_json: boo
         created = entry["created"] or "-"
         day = created[: len("YYYY-MM-DD")]
         versions = ", ".join(f"{name} {version}" for name, version in entry["versions"].items())
-        rows.append((entry["tag"], entry["arch"] or "-", gigabytes(entry["size"]), day, versions))
+        rows.append(
+            (entry["tag"], entry["arch"] or "-", readable_size(entry["size"]), day, versions)
+        )
     show_table(("tag", "arch", "size", "built", "versions"), rows)
