@@ -19,7 +19,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 import rocmimg
-from benchmarks import scaling, stacks
+from benchmarks import scaling, slimming, stacks
 from tests.standin.images import tag
 from tests.support.containers import CA_BUNDLE, derive, docker, execute, inspect, new_tag
 from tests.support.system import HOME, say
@@ -226,8 +226,20 @@ def inventories(folder, rounds):
     row("peak memory on a 5 GB library", huge[1] / 1e6, 200, "200 MB", "MB")
 
 
+def slim(folder, rounds):
+    results = [slimming.measure(folder) for _ in range(rounds)]
+    m = {key: statistics.median(result[key] for result in results) for key in results[0]}
+    copy = m["export and import"]
+    row("slimming", m["slim"], 3 * copy, f"3 x export and import, {copy:.2f} s")
+    for what in ("push", "pull"):
+        full = m[f"full {what}"]
+        row(f"slim image: {what}", m[f"slim {what}"], full, f"the full image's {full:.2f} s")
+    full = m["full download"] / 1e6
+    row("slim image: download", m["slim download"] / 1e6, full, f"the full {full:.0f} MB", "MB")
+
+
 def main():
-    parts = ["start-up", "inventory", "trl", "skyrl"]
+    parts = ["start-up", "inventory", "trl", "skyrl", "slim"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", action="append", choices=parts)
@@ -242,6 +254,8 @@ def main():
                 start_up()
             elif part == "inventory":
                 inventories(folder, options.rounds)
+            elif part == "slim":
+                slim(folder, options.rounds)
             else:
                 stack = stacks.prepare(part, folder / part)
                 samples = defaultdict(list)
