@@ -18,6 +18,12 @@ RELEASES = {
         "torch": "2.10.0+git8514f05",
         "triton": "3.6.0",
     },
+    "vllm-0.26.0": {
+        "day": "2026-07-26",
+        "parent": "3.12-torch2.11",
+        "torch": "2.11.0+gitd0c8b1f",
+        "triton": "3.6.0",
+    },
     "vllm-0.32.0": {
         "day": "2026-10-19",
         "parent": "3.12",
@@ -35,6 +41,12 @@ RELEASES = {
         "parent": "3.10",
         "torch": "2.10.0+rocm7.2.0.lw.git7e1940d4",
         "kernel": "0.4.2.post2",
+    },
+    "sglang-0.5.15.post1": {
+        "day": "2026-07-15",
+        "parent": "3.10",
+        "torch": "2.10.0+rocm7.2.0.lw.git7e1940d4",
+        "kernel": "0.4.4",
     },
 }
 FILES = ("serving.Dockerfile", "serving_shape.py", "shape.py", "kernel.hip")
