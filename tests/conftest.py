@@ -99,8 +99,8 @@ def team():
 
 
 @pytest.fixture
-def engine(monkeypatch, tmp_path):
-    fake = FakeEngine(monkeypatch, tmp_path)
+def engine(monkeypatch):
+    fake = FakeEngine(monkeypatch)
     fake.pull(BASE, "a")
     return fake
 

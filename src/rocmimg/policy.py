@@ -182,6 +182,14 @@ class UndeclaredNeed(_Table):
     way_out: str
 
 
+class KnownFault(_Table):
+    """Releases of a package that install and import, and then go wrong on a GPU."""
+
+    releases: str
+    effect: str
+    way_out: str
+
+
 class Variants(_Table):
     """Builds of one package under several names, which would overwrite each other."""
 
@@ -211,6 +219,7 @@ class RuntimePolicy(_Table):
     clashing_variables: list[ClashingVariables]
     versioned_libraries: dict[str, VersionedLibrary]
     undeclared_needs: list[UndeclaredNeed]
+    known_faults: list[KnownFault]
     variants: list[Variants]
     nics: dict[str, NicKind]
 
@@ -331,7 +340,9 @@ class Policy(_Table):
             "cuda_only": list(self.cuda_only),
             "machines": {str(entry.machine): name for name, entry in targets.items()},
             "generic_targets": {name: entry.covers for name, entry in self.gfx.generic.items()},
-            **self.runtime.model_dump(exclude={"undeclared_needs", "variants", "nics"}),
+            **self.runtime.model_dump(
+                exclude={"undeclared_needs", "known_faults", "variants", "nics"}
+            ),
         }
 
 

@@ -11,7 +11,7 @@ from rocmimg.image.inventory import BASE_FINGERPRINTS, Inventory
 from rocmimg.image.report import Report
 from rocmimg.inspection.base import environment_of, find_or_pull
 from rocmimg.inspection.environments import ImageEnvironment
-from rocmimg.inspection.inventory import take_inventory
+from rocmimg.inspection.inventory import take_fingerprints
 from rocmimg.launch.devices import device_flags, launch_warnings, require_gpus
 from rocmimg.launch.host import Host
 from rocmimg.policy import load_policy
@@ -46,7 +46,7 @@ def verify_image(
     arch = arch or image.labels.get(labels.SLIM)
     base_inventory = None
     if base:
-        base_inventory = take_inventory(environment_of(engine, base, progress), progress)
+        base_inventory = take_fingerprints(environment_of(engine, base, progress), progress)
     progress.step(f"Checking {name}")
     # The checks run as the image's own user, since that is who will import these packages.
     environment = ImageEnvironment(engine, image, name, run_flags)

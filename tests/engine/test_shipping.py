@@ -267,5 +267,5 @@ def test_doctor_on_this_engine():
 
 
 def test_shipped_pipelines_are_valid():
-    execute("actionlint", ROOT / ".github/workflows/images.yml", cwd=ROOT)
+    execute("actionlint", *ROOT.glob(".github/workflows/*.yml"), cwd=ROOT)
     assert len(yaml.safe_load((ROOT / ".buildkite/pipeline.yml").read_text())["steps"]) == 3

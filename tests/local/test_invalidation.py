@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from dataclasses import replace
 
 import pytest
 
@@ -25,7 +24,7 @@ AFTER_THE_SEAL = {"stack-checks", "project", "image-checks", "image"}
 PROJECT = AFTER_THE_SEAL - {"stack-checks"}
 MAIN_CHAIN = {"dependencies", "components", "seal", *AFTER_THE_SEAL}
 INSTALLER = {"installer-files", "installer"}
-EVERYTHING = {*INSTALLER, "base", "build-part", "project-tools", *MAIN_CHAIN}
+EVERYTHING = {*INSTALLER, "base", "base-facts", "build-part", "project-tools", *MAIN_CHAIN}
 
 
 def cache_keys(files):
@@ -109,7 +108,6 @@ def test_change_reaches_exactly_its_stages_and_the_immutable_tag(
 ):
     index.wheel("a", "1.0")
     index.wheel("b", "1.0")
-    (tmp_path / "fingerprints").touch()
 
     def render(files=None, recipe=None, part=None, arch="gfx942", base="0" * 64, edit=None):
         if edit:
@@ -118,9 +116,6 @@ def test_change_reaches_exactly_its_stages_and_the_immutable_tag(
         usual = {"components": [{"name": "part", "path": "../part"}], "imports": ["app"]}
         recipe = usual | (recipe or {})
         planned = plan(files=project_files("app", ["a"]) | (files or {}), recipe=recipe, arch=arch)
-        planned = replace(
-            planned, inventory=replace(planned.inventory, fingerprints=tmp_path / "fingerprints")
-        )
         image = Image(base, [], [], {}, {}, "")
         uv = Uv(HostSettings(), planned.inventory)
         keys = cache_keys(

@@ -32,13 +32,6 @@ TORCH = {
         "numpy=2.2",
         "pip",
     ],
-    "3.12-torch2.11": [
-        "python=3.12",
-        "pytorch-cpu 2.11.* cpu_generic*",
-        "torchvision * cpu*",
-        "numpy=2.2",
-        "pip",
-    ],
     "3.10": [
         "python=3.10",
         "pytorch-cpu 2.10.* cpu_generic*",

@@ -20,8 +20,8 @@ RELEASES = {
     },
     "vllm-0.26.0": {
         "day": "2026-07-26",
-        "parent": "3.12-torch2.11",
-        "torch": "2.11.0+gitd0c8b1f",
+        "parent": "3.12",  # the real one has torch 2.11, which conda-forge lacks
+        "torch": "2.13.0+git733fca1",
         "triton": "3.6.0",
     },
     "vllm-0.32.0": {

@@ -1,7 +1,6 @@
 """An engine that only knows which images exist, to plan, lock and render in milliseconds."""
 
 import re
-from dataclasses import replace
 
 import tomlkit
 
@@ -20,17 +19,16 @@ class FakeEngine:
     name = "docker"
     isolates_steps = True
 
-    def __init__(self, monkeypatch, folder):
+    def __init__(self, monkeypatch):
         self.images = {}
-        (folder / "fingerprints").touch()
-        self.inventory = replace(modelled(), fingerprints=folder / "fingerprints")
-        monkeypatch.setattr("rocmimg.build.job.find_engine", lambda _: self)
+        self.inventory = modelled()
+        monkeypatch.setattr("rocmimg.build.bases.find_engine", lambda _: self)
         #: What each name stands for in its registry, where that is not what the engine has.
         self.in_registry = {}
         monkeypatch.setattr(
-            "rocmimg.build.planning.current_digest", lambda _, name, __: self.in_registry.get(name)
+            "rocmimg.build.bases.current_digest", lambda _, name, __: self.in_registry.get(name)
         )
-        monkeypatch.setattr("rocmimg.build.planning.take_inventory", lambda *_: self.inventory)
+        monkeypatch.setattr("rocmimg.build.bases.take_inventory", lambda *_: self.inventory)
 
     def pull(self, name, letter):
         """Point the name at an image whose digest repeats that letter, and return the digest."""

@@ -13,6 +13,7 @@ KEPT_TOGETHER = (
     "tests/engine/test_mount_source.py",
     "tests/engine/test_publishing.py",
     "tests/engine/test_rdma.py",
+    "tests/engine/test_staying_current.py",
     "tests/engine/test_trl.py",
     "tests/local/test_file_checks.py",
     "tests/local/test_seal.py",

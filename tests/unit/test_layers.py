@@ -14,7 +14,7 @@ SOURCE = Path(rocmimg.__file__).parent
 #: From the bottom up. docs/architecture.md lists them from the top down.
 LAYERS = (
     "probe secrets errors progress system policy image recipe engine sources project registry "
-    "seal inspection slim launch plan render verify build guard publish cli"
+    "seal inspection slim launch plan render verify build diff bump guard publish cli"
 ).split()
 
 

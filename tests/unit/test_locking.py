@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rocmimg.build.job import Job
 from rocmimg.build.options import Options
+from rocmimg.plan.lock import read_lock
 from rocmimg.recipe.load import load_target
 from tests.support.fake_engine import BASE
 from tests.support.packages import project_files, write_files
@@ -111,9 +112,7 @@ def test_rendered_image_depends_on_both_checks_and_carries_the_lock(project, tmp
         project.run("render", "-o", tmp_path / "context")
     last_stage = (tmp_path / "context/Dockerfile").read_text().rpartition("\nFROM ")[2]
     assert re.findall(r"COPY --from=(\S+)", last_stage) == ["stack-checks", "image-checks"]
-    assert json.loads((tmp_path / "context/state/lock.json").read_text()) == json.loads(
-        project.lock.read_text()
-    )
+    assert read_lock(tmp_path / "context/state/lock.json") == read_lock(project.lock)
 
 
 def test_render_leaves_a_folder_behind_a_link_as_it_was(project, tmp_path):

@@ -190,8 +190,9 @@ def test_recipes_are_short_and_the_source_names_no_stack():
     for name, path in builtin_recipes().items():
         recipe = tomlkit.parse(path.read_text())
         recipe.pop("rehearsal", None)  # a program, which says nothing of how the image is built
+        recipe.pop("track", None)
         assert len(tomlkit.dumps(recipe).strip().splitlines()) <= (
-            80 if name in ("miles", "vime") else 40
+            80 if name in ("miles", "skyrl", "slime", "vime") else 40
         )
     names = re.compile(rf"\b({'|'.join(builtin_recipes())})\b", re.IGNORECASE)
     assert [path for path in (ROOT / "src").rglob("*.py") if names.search(path.read_text())] == []

@@ -176,7 +176,9 @@ def test_index_entry_is_chosen_by_platform_and_digests_are_verified(servers):
     registry, _ = servers
     config = registry.put("blobs", {"config": {"Labels": {"a": "b"}}})
     image = registry.put(
-        "manifests", {"config": {"digest": config}, "layers": [{"size": 7}]}, MANIFESTS[0]
+        "manifests",
+        {"config": {"digest": config}, "layers": [{"size": 7, "digest": "d"}]},
+        MANIFESTS[0],
     )
     entries = [("unknown", "sha256:0"), ("arm64", "sha256:1"), ("amd64", image)]
     listed = [
@@ -186,7 +188,9 @@ def test_index_entry_is_chosen_by_platform_and_digests_are_verified(servers):
     top = registry.put("manifests", {"manifests": listed}, INDEXES[1])
     registry.routes[LATEST] = registry.routes[f"/v2/app/manifests/{top}"]
     client = Client(registry.host)
-    assert client.image(registry.app) == RemoteImage(top, [7], {"a": "b"}, None)
+    assert client.image(registry.app) == RemoteImage(
+        top, [7], {"a": "b"}, None, layer_digests=["d"]
+    )
     assert client.digest(registry.app) == top
     assert all(kind in registry.seen[0].headers["Accept"] for kind in (*INDEXES, *MANIFESTS))
     registry.routes[f"/v2/app/blobs/{config}"] = (200, {}, {"config": {}})
@@ -315,7 +319,7 @@ def test_base_layer_over_the_limit_is_named_before_the_build(servers, size, warn
     registry, heard = servers[0], Listener()
     manifest = {
         "config": {"digest": registry.put("blobs", {})},
-        "layers": [{"size": 5}, {"size": size}],
+        "layers": [{"size": 5, "digest": "a"}, {"size": size, "digest": "b"}],
     }
     base = registry.app.at(registry.put("manifests", manifest, MANIFESTS[0]))
     warn_of_large_base(base, "other.example", heard)

@@ -20,13 +20,14 @@ from rocmimg.image.base import Base
 from rocmimg.image.names import local_name, moving_tag, published_names
 from rocmimg.image.reference import Reference
 from rocmimg.launch.ray import ray_label
-from rocmimg.plan.lock import Lock
+from rocmimg.plan.lock import Lock, LockRecord
 from rocmimg.plan.model import Plan
 from rocmimg.plan.packages import PRETEND_VERSION
 from rocmimg.plan.planner import project_tree
 from rocmimg.progress import Progress
 from rocmimg.project.tested import LOCK_NAMES
 from rocmimg.recipe.model import Component, Recipe, Source
+from rocmimg.render.dockerfile import image_variables
 from rocmimg.secrets import without_credentials
 from rocmimg.sources import git
 from rocmimg.sources.fetch import Fetcher
@@ -35,7 +36,7 @@ from rocmimg.system import storage
 from rocmimg.system.probe_runner import probe_files
 from rocmimg.system.resources import CONSTRAINTS, TEMPLATES
 
-_NOT_OF_THE_IMAGE = {"description", "tested", "base", "arch", "reset", "extends"}
+_NOT_OF_THE_IMAGE = {"description", "tested", "base", "arch", "reset", "extends", "track"}
 _ADDRESSES = ("git", "rev", "path", "url", "sha256", "index")
 _MANIFEST_NAMES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt", *LOCK_NAMES)
 
@@ -83,6 +84,19 @@ def image_labels(planned: Planned, inputs: str) -> dict[str, str]:
         "org.opencontainers.image.base.name": str(Reference.parse(planned.base.name)),
         "org.opencontainers.image.base.digest": planned.base.digest or "",
     }
+
+
+def lock_record(planned: Planned) -> LockRecord:
+    """Return what a lock file says of the image beside the resolver's answers."""
+    plan = planned.plan
+    variables = image_variables(plan, planned.base)
+    return LockRecord(
+        stacks={name: text.split("\n") for name, text in planned.order.target.stacks.items()},
+        versions=dict(sorted(plan.versions.items())),
+        protected=plan.protected,
+        variables={name: without_credentials(value) for name, value in variables.items()},
+        skipped_checks=plan.recipe.skip_checks,
+    )
 
 
 def _launch_settings(recipe: Recipe) -> dict[str, Any]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from rocmimg.build import identity
+from rocmimg.build.bases import EngineOnDemand
 from rocmimg.build.checked import build_checked
 from rocmimg.build.locks import Locks
 from rocmimg.build.options import Options
@@ -16,7 +18,7 @@ from rocmimg.build.planning import Planned, plan_order
 from rocmimg.build.runner import Runner
 from rocmimg.build.secret_files import write_secret_files
 from rocmimg.build.slimming import on_slim_base
-from rocmimg.engine import PLATFORM_FLAG, Engine, find_engine
+from rocmimg.engine import PLATFORM_FLAG, Engine
 from rocmimg.image.report import Report
 from rocmimg.inspection.base import pinned_for_build
 from rocmimg.plan.model import Plan
@@ -37,6 +39,8 @@ class Built:
     id: str
     tags: Sequence[str]
     report: Report
+    #: NAME@DIGEST, once it is pushed.
+    digest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,8 @@ class Rendered:
 class Job:
     """Plans, locks, renders or builds one target for one arch.
 
-    Making a job only reads the recipe. The plan is made when it is first needed, and then serves
-    every later call.
+    Making a job only reads the recipe and the lock. The plan is made when it is first needed, and
+    then serves every later call.
     """
 
     def __init__(
@@ -76,12 +80,13 @@ class Job:
         self.recipe = self.order.recipe
         #: Sources are listed for the plan and again for the hash, and should be heard of once.
         self.said_once = Unrepeated(self.progress)
+        self._engines = EngineOnDemand(self.options.engine)
         self._planned: Planned | None = None
 
-    @cached_property
+    @property
     def engine(self) -> Engine:
         """The engine that the options name, or the first that answers."""
-        return find_engine(self.options.engine)
+        return self._engines.needed()
 
     @cached_property
     def locks(self) -> Locks:
@@ -93,19 +98,23 @@ class Job:
         """The plan that `resolve` makes. Programs read it by this name."""
         return self.resolve().plan
 
-    def resolve(self) -> Planned:
-        """Make the plan, unless that is done. This may pull the base and ask the index."""
-        if self._planned is None:
-            self._planned = plan_order(self.order, self.locks, self.engine, self.said_once)
+    def resolve(self, *, pull: bool = False) -> Planned:
+        """Make the plan, unless that is done. This may ask the index.
+
+        The base is pulled if no facts about it are stored, or if `pull` says so.
+        """
+        if self._planned is None or (pull and not self._planned.is_at_hand):
+            self._planned = plan_order(self.locks, self._engines, self.said_once, pull)
         return self._planned
 
     def write_lock(self) -> tuple[Path, Path]:
-        """Write the lock and the constraints, and return their paths."""
+        """Write the lock, the constraints and the base's facts. Return the first two's paths."""
         planned = self.resolve()
         lock = self.order.lock_path
         constraints = lock.with_suffix(".constraints.txt")
+        storage.write_text(lock.with_suffix(".base.json"), planned.facts.dumps())
         storage.write_text(constraints, planned.plan.constraints)
-        storage.write_text(lock, planned.plan.lock.dumps())
+        storage.write_text(lock, planned.plan.lock.dumps(identity.lock_record(planned)))
         self._warn_if_local_base(planned, "lock")
         return lock, constraints
 
@@ -115,10 +124,15 @@ class Job:
         sources = [self.recipe.source, *self.recipe.components]
         require_safe_output(folder, [Path(source.path) for source in sources if source.path])
         order = self.order
+        if purpose := _why_rendering_needs_the_base(self.resolve()):
+            self._engines.needed(purpose)
+            self.resolve(pull=True)
         inputs = identity.planned_inputs(self.resolve(), self.said_once)
         planned = self._as_built()
         context = self._context(planned, inputs)
-        with pinned_for_build(planned.built_on, self.engine):
+        with contextlib.ExitStack() as stack:
+            if planned.is_at_hand:
+                stack.enter_context(pinned_for_build(planned.built_on, self.engine))
             synchronise(folder, context.files, FOLDERS)
         self._warn_if_local_base(planned, "Dockerfile")
         secret_path = storage.cache_dir("secrets") / f"{storage.digest(folder.resolve())[:16]}.json"
@@ -133,15 +147,19 @@ class Job:
         """Build and check the image, and push it if the options say so."""
         built = self.build_image()
         if self.options.push:
-            return replace(built, tags=self.push(built))
+            return self.publish(built)
         return built
 
     def push(self, built: Built) -> list[str]:
         """Publish an image of this job, and return its names in registries."""
+        return list(self.publish(built).tags)
+
+    def publish(self, built: Built) -> Built:
+        """Publish an image of this job, and return it with its names in registries."""
         from rocmimg.build.publishing import push  # the registry's client is slow to import
 
         options = self.options
-        return push(
+        published = push(
             self.engine,
             built.id,
             options.registry,
@@ -149,10 +167,11 @@ class Job:
             tags=options.remote_tags,
             moving_tag=not options.no_moving_tag,
         )
+        return replace(built, tags=published.tags, digest=published.by_digest)
 
     def build_image(self) -> Built:
         """Build the image without a tag, and tag it only when every check has had its say."""
-        inputs = identity.planned_inputs(self.resolve(), self.said_once)
+        inputs = identity.planned_inputs(self.resolve(pull=True), self.said_once)
         planned = self._as_built()
         context = self._context(planned, inputs)
         for note in (*planned.plan.warnings, *self.locks.notes(planned.plan)):
@@ -171,16 +190,20 @@ class Job:
     def _context(self, planned: Planned, inputs: str) -> BuildContext:
         uv = Uv(self.order.settings, planned.plan.inventory)
         labels = identity.image_labels(planned, inputs)
-        isolates_steps = self.engine.isolates_steps or bool(self.options.builder)
+        engine = self._engines.if_any
+        isolates_steps = engine is None or engine.isolates_steps or bool(self.options.builder)
         return render(planned.plan, planned.built_on, uv, labels, isolates_steps)
 
     def _command_for(self, folder: Path, secrets: Sequence[str]) -> list[str]:
         tag = f"{self.recipe.name}:{self.arch}"
-        command = [self.engine.name, "build", "-t", tag, PLATFORM_FLAG]
+        engine = self._engines.if_any
+        program = engine.name if engine else self.options.engine or "docker"
+        command = [program, "build", "-t", tag, PLATFORM_FLAG]
         if self.options.network:
             command.append(f"--network={self.options.network}")
         command += [f"--secret={secret}" for secret in secrets]
-        command += self.engine.prepare_context([folder / name for name in FOLDERS], self.progress)
+        if engine:
+            command += engine.prepare_context([folder / name for name in FOLDERS], self.progress)
         return [*command, str(folder.absolute())]
 
     def _warn_if_local_base(self, planned: Planned, what: str) -> None:
@@ -193,3 +216,18 @@ class Job:
                 f"{planned.base.name} was not pulled from a registry, "
                 f"so this {what} works only where that image is."
             )
+
+
+def _why_rendering_needs_the_base(planned: Planned) -> str | None:
+    """Say what a context needs that stored facts cannot give, if there is anything."""
+    recipe = planned.order.recipe
+    if planned.is_at_hand:
+        return None
+    if recipe.slim:
+        return "slimming the base"
+    if planned.base.is_only_here:
+        return "naming a base that is in no registry"
+    for name in planned.facts.withheld:
+        if "/" in name or name in (*recipe.unset, "PYTHONPATH"):
+            return f"reading the base's {name}, which holds a secret,"
+    return None

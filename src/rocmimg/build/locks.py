@@ -5,10 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from rocmimg.build.order import Order
+from rocmimg.build.upgrading import unpinned
 from rocmimg.errors import InputError, RefusedError
+from rocmimg.image.base import LockedBase
+from rocmimg.image.reference import Reference
+from rocmimg.image.stored_base import StoredBase, read_stored_base
 from rocmimg.plan.lock import Lock, Reuse, read_lock
 from rocmimg.plan.model import Plan
+from rocmimg.plan.staleness import moved_inputs
 from rocmimg.progress import Progress
 from rocmimg.system import storage
 
@@ -22,6 +29,8 @@ class Locks:
     committed: Lock | None
     #: The committed lock, or else the last run's, so that versions move only when asked to.
     previous: Lock | None
+    #: The facts about the base from --inventory, or else those that were stored with the lock.
+    stored_base: StoredBase | None = None
 
     @classmethod
     def read(cls, order: Order, progress: Progress) -> Locks:
@@ -33,19 +42,23 @@ class Locks:
         if options.locked and not path.exists():
             message = f"--locked was given, but there is no {path}"
             raise RefusedError(message, "Run `rocmimg lock` first.")
+        stored_base = _stored_base(order)
         if options.upgrade:
-            return cls(order, None, None)
-        if path.exists():
-            committed = read_lock(path)
-            return cls(order, committed, committed)
-        return cls(order, None, _last_runs_lock(order, progress))
+            return cls(order, None, None, stored_base)
+        committed = read_lock(path) if path.exists() else None
+        previous = committed or _last_runs_lock(order, progress)
+        if options.upgrade_packages:
+            previous = unpinned(committed, order)
+        return cls(order, committed, previous, stored_base)
 
     @property
     def reuse(self) -> Reuse:
         """What the planner takes from these locks."""
         # With a date and no lock, the answer must not depend on what this machine built before.
         keep_versions = bool(self.committed) or not self.order.is_dated
-        return Reuse(self.previous, self.order.options.locked, keep_versions, bool(self.committed))
+        options = self.order.options
+        upgraded = frozenset(map(canonicalize_name, options.upgrade_packages))
+        return Reuse(self.previous, options.locked, keep_versions, bool(self.committed), upgraded)
 
     @property
     def base_digest(self) -> str | None:
@@ -61,19 +74,61 @@ class Locks:
 
     def notes(self, plan: Plan) -> list[str]:
         """Return what the user should know about where the plan's versions came from."""
+        name = self.order.lock_path.name
+        notes = self.upgrade_notes(plan)
         if self.committed and self.committed != plan.lock:
-            name = self.order.lock_path.name
-            return [
-                f"{name} is out of date, and was followed as far as it fits. Run `rocmimg lock`."
-            ]
+            moved = "; ".join(moved_inputs(self.committed, plan.lock)) or "its name or arch differs"
+            notes.append(
+                f"{name} is out of date, and was followed as far as it fits: {moved}. "
+                "Run `rocmimg lock`."
+            )
         if not self.committed and not plan.is_fresh and not self.order.is_dated:
-            return ["The versions are those of the last run; --upgrade looks for newer ones."]
-        return []
+            notes.append("The versions are those of the last run; --upgrade looks for newer ones.")
+        return notes
 
-    def remember(self, lock: Lock) -> None:
+    def upgrade_notes(self, plan: Plan) -> list[str]:
+        """Return what stays behind although the user may expect it to be new."""
+        notes = []
+        if self.order.is_superseded:
+            notes.append(
+                f"{self.order.lock_path.name} was made with an earlier version of the built-in "
+                "recipe, which is therefore followed. `rocmimg lock --upgrade` moves on from it."
+            )
+        locked = self.committed.resolution.packages if self.committed else []
+        for package in locked:
+            if package.name in self.reuse.upgraded and package in plan.lock.resolution.packages:
+                limits = "the requirements, the base and exclude-newer"
+                notes.append(f"{package.name} {package.version} is the newest that {limits} allow.")
+        return notes
+
+    def earlier_answers(self, base: LockedBase) -> dict[str, str]:
+        """Return what build backends said in this base when the previous lock was made."""
+        if self.stored_base and self.committed and self.stored_base.base == base:
+            return self.stored_base.answers
+        if self.committed or self.previous is None or self.previous.base != base:
+            return {}
+        key = storage.digest(self.previous.dumps())
+        return dict(storage.cached_json("answers", key, dict))
+
+    def remember(self, lock: Lock, answers: dict[str, str]) -> None:
         """Keep a run's answer in the cache, for the next run that has no committed lock."""
         if lock != self.previous:
+            storage.cached_json("answers", storage.digest(lock.dumps()), lambda: answers)
             storage.write_text(_last_runs_path(self.order), lock.dumps())
+
+
+def _stored_base(order: Order) -> StoredBase | None:
+    path = order.facts_path
+    is_given = order.options.inventory is not None
+    if not is_given and not path.exists():
+        return None
+    stored = read_stored_base(path)
+    if Reference.parse(stored.base.image) == Reference.parse(order.base_name):
+        return stored
+    if is_given:
+        message = f"{path} describes {stored.base.image}, and the base is {order.base_name}"
+        raise InputError(message, f"Pass --base {stored.base.image}, or save the right base.")
+    return None
 
 
 def _last_runs_path(order: Order) -> Path:

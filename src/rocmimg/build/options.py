@@ -40,6 +40,10 @@ class Options:
     keep_failed: bool = False
     #: Overrules the recipe's `slim`, unless it is None.
     slim: bool | None = None
+    #: A file from `inspect --save`, in place of the facts that are stored with the lock.
+    inventory: Path | None = None
+    #: Move these packages to their newest versions, and no others that need not move.
+    upgrade_packages: Sequence[str] = ()
 
     @property
     def remote_tags(self) -> list[str]:
@@ -62,6 +66,7 @@ class Options:
             "network": self.network,
             "registry": self.registry,
             "lock": self.lock,
+            "inventory": self.inventory,
         }
         switches = {
             "locked": self.locked,

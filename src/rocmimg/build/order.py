@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rocmimg.build.locked_stacks import as_locked
 from rocmimg.build.options import Options
 from rocmimg.image.reference import Reference
 from rocmimg.policy import load_policy
@@ -21,7 +22,7 @@ from rocmimg.system.index_settings import HostSettings
 
 @dataclass(frozen=True)
 class Order:
-    """One target on one arch. It is settled before any engine, lock or index is asked."""
+    """One target on one arch. It is settled before any engine or index is asked."""
 
     target: Target
     arch: str
@@ -30,11 +31,15 @@ class Order:
     settings: HostSettings
     #: Whether the day of `exclude-newer` is over. Until then, more can be uploaded within it.
     is_dated: bool
+    #: Whether its lock holds it to an earlier version of a built-in recipe.
+    is_superseded: bool = False
 
     @classmethod
     def from_options(cls, target: Target, arch: str, options: Options) -> Order:
         """Lay the options over the target's recipe. Raises `InputError` if that is invalid."""
         arch = load_policy().arch(arch)
+        earlier = None if options.upgrade else as_locked(target, _lock_path(target, arch, options))
+        target = earlier or target
         changes: dict[str, Any] = {
             "extras": list(options.extras),
             "skip-checks": list(options.skip_checks),
@@ -54,7 +59,7 @@ class Order:
         today = datetime.datetime.now(datetime.timezone.utc).date()
         is_dated = recipe.exclude_newer is not None and recipe.exclude_newer < today
         settings = HostSettings.discover().with_undated(recipe.undated_indexes)
-        return cls(target, arch, options, recipe, settings, is_dated)
+        return cls(target, arch, options, recipe, settings, is_dated, earlier is not None)
 
     @property
     def base_name(self) -> str:
@@ -64,7 +69,12 @@ class Order:
     @property
     def lock_path(self) -> Path:
         """Where the user's own lock is, or would be written."""
-        return self.options.lock or self.target.home / f"{self.recipe.name}-{self.arch}.lock"
+        return _lock_path(self.target, self.arch, self.options)
+
+    @property
+    def facts_path(self) -> Path:
+        """Where the facts about the base are read from."""
+        return self.options.inventory or self.lock_path.with_suffix(".base.json")
 
     @property
     def key(self) -> str:
@@ -77,6 +87,10 @@ class Order:
             self.settings.addresses,
         )
         return storage.digest(*distinguishing, self.is_dated)[:16]
+
+
+def _lock_path(target: Target, arch: str, options: Options) -> Path:
+    return options.lock or target.home / f"{target.name}-{arch}.lock"
 
 
 def _replacement_source(target: Target, flag: str) -> RawTable:

@@ -1,9 +1,11 @@
-"""Gathers what the planner needs from the engine, and runs it."""
+"""Gathers what the planner needs of the base, and runs it."""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
+from rocmimg.build.bases import DeferredEnvironment, EngineOnDemand, KnownBase, know_base
 from rocmimg.build.locks import Locks
 from rocmimg.build.order import Order
 from rocmimg.build.runner import Runner
@@ -11,9 +13,11 @@ from rocmimg.engine import Engine
 from rocmimg.image import labels
 from rocmimg.image.base import Base
 from rocmimg.image.inventory import Inventory
-from rocmimg.inspection.base import current_digest, obtain_base, pinned_for_build
+from rocmimg.image.stored_base import StoredBase, without_secrets
+from rocmimg.inspection.base import pinned_for_build
 from rocmimg.inspection.environments import ImageEnvironment
 from rocmimg.inspection.inventory import take_inventory
+from rocmimg.plan.backend_answers import BackendAnswers
 from rocmimg.plan.inputs import BaseFacts, PlanInputs
 from rocmimg.plan.lock import Resolution
 from rocmimg.plan.mending import plan_or_report_everything
@@ -22,6 +26,7 @@ from rocmimg.plan.torch_index import plan_torch
 from rocmimg.plan.uv import Uv
 from rocmimg.progress import Progress
 from rocmimg.render.dockerfile import render_torch_base
+from rocmimg.system import storage
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,10 @@ class Planned:
     locks: Locks
     base: Base
     plan: Plan
+    #: What a lock stores, so that this plan can be made again with no engine.
+    facts: StoredBase
+    #: False if the base is known from stored facts alone.
+    is_at_hand: bool
     #: Set once a plan with `slim` has been moved onto the slimmed base.
     slim_base: Base | None = None
 
@@ -41,29 +50,53 @@ class Planned:
         return self.slim_base or self.base
 
 
-def plan_order(order: Order, locks: Locks, engine: Engine, progress: Progress) -> Planned:
-    """Pull and inventory the base, and plan on it.
+def plan_order(locks: Locks, engines: EngineOnDemand, progress: Progress, pull: bool) -> Planned:
+    """Plan on the base. With `pull`, that is the image itself even if its facts are stored.
 
     A base without torch is first given one, in an image of its own.
     """
-    digest = order.options.base_digest or locks.base_digest
-    if digest is None and order.options.upgrade:
-        digest = current_digest(engine, order.base_name, progress)
-    base = obtain_base(engine, order.base_name, progress, digest)
-    labels.refuse_failed_build(base.image.labels)
-    labels.refuse_other_slim_arch(base.image.labels, order.arch, order.base_name)
-    environment = ImageEnvironment(engine, base.image, order.base_name)
-    locked_base = base.locked(locks.committed.base if locks.committed else None)
-    facts = BaseFacts(locked_base, take_inventory(environment, progress))
-    inputs = PlanInputs(order.recipe, order.arch, facts, order.settings, locks.reuse)
-    if order.recipe.torch and "torch" not in facts.inventory.distributions:
+    order = locks.order
+    known = know_base(locks, engines, progress, pull)
+    labels.refuse_other_slim_arch(known.base.image.labels, order.arch, order.base_name)
+    answers = BackendAnswers({} if known.is_at_hand else known.facts.answers)
+    facts = BaseFacts(known.locked, known.inventory)
+    inputs = PlanInputs(order.recipe, order.arch, facts, order.settings, locks.reuse, answers)
+    torch = None
+    if order.recipe.torch and "torch" not in known.inventory.distributions:
         torch = plan_torch(inputs)
-        environment = add_torch(order, base, facts.inventory, torch, engine, progress)
-        facts = BaseFacts(locked_base, take_inventory(environment, progress), torch)
-        inputs = replace(inputs, base=facts)
+
+    @functools.cache
+    def open_environment(purpose: str) -> ImageEnvironment:
+        engine = engines.needed(purpose, "Or run `rocmimg lock` where one does, and commit it.")
+        real = known if known.is_at_hand else know_base(locks, engines, progress, pull=True)
+        if torch:
+            return add_torch(order, real.base, real.inventory, torch, engine, progress)
+        return ImageEnvironment(engine, real.base.image, order.base_name)
+
+    with_torch = {}
+    if torch:
+        key = storage.digest(torch.packages)
+        inventory = _stored_with_torch(known, key) or take_inventory(
+            open_environment("adding these [torch] packages to the base"), progress
+        )
+        with_torch[key] = without_secrets(inventory)
+        inputs = replace(inputs, base=BaseFacts(known.locked, inventory, torch))
+    environment = DeferredEnvironment(
+        order.base_name,
+        storage.digest(known.locked.identity, list(with_torch)),
+        lambda: open_environment("a question that no stored answer fits"),
+    )
     plan = plan_or_report_everything(inputs, environment, progress)
-    locks.remember(plan.lock)
-    return Planned(order, locks, base, plan)
+    all_answers = answers.together_with(locks.earlier_answers(known.locked))
+    locks.remember(plan.lock, all_answers)
+    stored = known.facts.model_copy(
+        update={"base": known.locked, "with_torch": with_torch, "answers": all_answers}
+    )
+    return Planned(order, locks, known.base, plan, stored, known.is_at_hand)
+
+
+def _stored_with_torch(known: KnownBase, key: str) -> Inventory | None:
+    return None if known.is_at_hand else known.facts.with_torch.get(key)
 
 
 def add_torch(

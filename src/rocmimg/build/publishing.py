@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from rocmimg.build.attaching import attach_documents
 from rocmimg.engine import BuildRequest, Engine
 from rocmimg.errors import BuildError, InputError, ServiceError
 from rocmimg.image import labels, names
@@ -33,6 +34,15 @@ MUST_PASS = ("torch-hip", "protected-files", "triton-compile")
 _GIGABYTE = 1e9
 
 
+@dataclass(frozen=True)
+class Published:
+    """The names of an image that was pushed."""
+
+    tags: list[str]
+    #: NAME@DIGEST, which is what a signature is made for. None if the registry would not say.
+    by_digest: str | None
+
+
 def push(
     engine: Engine,
     name: str,
@@ -40,11 +50,8 @@ def push(
     progress: Progress,
     tags: Sequence[str] = (),
     moving_tag: bool = True,
-) -> list[str]:
-    """Push an image to `tags`, and to its immutable and moving tags in `registry`.
-
-    Return the names under which it is now published.
-    """
+) -> Published:
+    """Push an image to `tags`, and to its immutable and moving tags in `registry`."""
     image = engine.require(name)
     labels.refuse_failed_build(image.labels)
     if labels.INPUTS not in image.labels:
@@ -64,22 +71,52 @@ def push(
 
     for tag in tags:
         _send(engine, image, Reference.parse(tag), progress)
-    if not registry:
-        return list(tags)
+    published = list(tags)
+    is_new = True
+    if registry:
+        own_tags, is_new = _send_to_own_tags(engine, image, registry, moving_tag, progress)
+        published += own_tags
+    by_digest = _names_by_digest(published, progress)
+    # An immutable tag may have held another machine's build, which this report is not about.
+    ours = {entry.partition("@")[2] for entry in engine.require(image.id).digests}
+    described = [name for name in by_digest if is_new or name.digest in ours]
+    attach_documents(engine, image, report, described, progress)
+    return Published(published, str(by_digest[-1]) if by_digest else None)
+
+
+def _send_to_own_tags(
+    engine: Engine, image: Image, registry: str, moving_tag: bool, progress: Progress
+) -> tuple[list[str], bool]:
+    """Return the image's own tags, and whether it had to be sent for them."""
     stack = image.labels[labels.NAME]
     own_tag = names.moving_tag(image.labels[labels.ARCH], slim=labels.SLIM in image.labels)
-    immutable, moving = names.published_names(registry, stack, own_tag, inputs)
+    immutable, moving = names.published_names(registry, stack, own_tag, image.labels[labels.INPUTS])
     earlier_digest = published_digest(immutable, progress, pushing=True)
     if not earlier_digest:
         _send(engine, image, immutable, progress)
     if not moving_tag:
-        return [*tags, str(immutable)]
+        return [str(immutable)], not earlier_digest
     if earlier_digest:
         move_tag(moving, immutable, earlier_digest, progress)
     else:
         with _explaining_a_fixed_tag(moving, immutable):
             _send(engine, image, moving, progress)
-    return [*tags, str(immutable), str(moving)]
+    return [str(immutable), str(moving)], not earlier_digest
+
+
+def _names_by_digest(published: Sequence[str], progress: Progress) -> list[Reference]:
+    """Look up the first tag in each repository. A later one may be moving."""
+    first_tags: dict[str, Reference] = {}
+    for reference in map(Reference.parse, published):
+        first_tags.setdefault(reference.name, reference)
+    found = []
+    for reference in first_tags.values():
+        try:
+            if digest := Client(reference.registry, progress, pushing=True).digest(reference):
+                found.append(reference.at(digest))
+        except ServiceError as error:  # the engine may have a proxy or a login that we lack
+            progress.warn(f"{reference} is published without its bill and report: {error}")
+    return found
 
 
 def require_publishable(report: Report) -> None:
@@ -184,4 +221,4 @@ def _with_labels(engine: Engine, image: Image, wanted: dict[str, str], progress:
     with pinned_for_build(base, engine), storage.scratch() as folder:
         (folder / "Dockerfile").write_text(f"FROM {base.pinned}\n")
         labelled_id = engine.build(BuildRequest(folder, labels=wanted), progress.output)
-    return replace(image, id=labelled_id)
+    return replace(image, id=labelled_id, labels={**image.labels, **wanted})

@@ -83,6 +83,9 @@ engine = click.option(
     help="By default, the first that answers.",
 )
 base = click.option("--base", metavar="IMAGE", help="Use this base image.")
+network = click.option(
+    "--network", metavar="MODE", help="The network for build steps, such as host."
+)
 python = click.option(
     "--python", metavar="PATH", help="The environment's interpreter. By default, the one on PATH."
 )
@@ -127,9 +130,12 @@ planning = together(
         help="Install this extra too. Repeatable.",
     ),
     engine,
-    click.option("--network", metavar="MODE", help="The network for build steps, such as host."),
+    network,
     click.option(
         "--lock", type=FILE, help="The lock. By default, NAME-ARCH.lock beside the recipe."
+    ),
+    click.option(
+        "--inventory", type=FILE, help="Facts about the base, from `inspect --save`, to plan with."
     ),
     click.option("--locked", is_flag=True, help="Refuse to go on unless the lock is up to date."),
     click.option(

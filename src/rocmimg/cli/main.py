@@ -12,9 +12,11 @@ import click
 from rocmimg import __version__
 from rocmimg.cli import terminal
 from rocmimg.cli.commands.build import build
+from rocmimg.cli.commands.bump import bump
 from rocmimg.cli.commands.cache import cache
 from rocmimg.cli.commands.check import check
 from rocmimg.cli.commands.constraints import constraints
+from rocmimg.cli.commands.diff import diff
 from rocmimg.cli.commands.doctor import doctor
 from rocmimg.cli.commands.export import export
 from rocmimg.cli.commands.guard import guard
@@ -48,9 +50,11 @@ def cli(debug: bool) -> None:
 
 for command in (
     build,
+    bump,
     cache,
     check,
     constraints,
+    diff,
     doctor,
     export,
     guard,

@@ -104,6 +104,8 @@ def _show_single_outcome(outcome: Outcome) -> None:
         show_report(outcome.report)
     if outcome.size:
         say(f"Size: {readable_size(outcome.size)} unpacked")
+    if outcome.digest:
+        say(f"Digest: {outcome.digest}")
     if not outcome.error:
         say(f"{outcome.status.capitalize()}: {' '.join(outcome.tags)}")
 

@@ -128,11 +128,16 @@ def show_yaml(value: object) -> None:
 
 
 def show_table(
-    header: Sequence[str], rows: Sequence[Sequence[str]], colours: Mapping[str, str] | None = None
+    header: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    colours: Mapping[str, str] | None = None,
+    *,
+    aside: bool = False,
 ) -> None:
     """Print rows in aligned columns. A cell whose text is a key of `colours` gets that colour.
 
-    The last column wraps on a terminal. Elsewhere a row stays one line, for grep.
+    The last column wraps on a terminal. Elsewhere a row stays one line, for grep. `aside` sends
+    the table to standard error.
     """
     colours = colours or {}
     table = [[_as_one_line(name.upper()) for name in header]]
@@ -157,7 +162,7 @@ def show_table(
                 line += _styled(cell.ljust(width), colours.get(cell))
             line += _COLUMN_GAP
             start += width + len(_COLUMN_GAP)
-        click.echo((line + _wrapped(_shortened(last_cell, room), room, indent)).rstrip())
+        click.echo((line + _wrapped(_shortened(last_cell, room), room, indent)).rstrip(), err=aside)
 
 
 def _shortened(text: str, room: int) -> str:

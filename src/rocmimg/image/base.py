@@ -26,6 +26,11 @@ class LockedBase(BaseModel):
     id: str | None = None
     content: str | None = None
 
+    @property
+    def identity(self) -> str:
+        """What is the same for the same image, on every machine."""
+        return str(self.digest or self.content or self.id)
+
 
 @dataclass(frozen=True)
 class Base:

@@ -87,7 +87,7 @@ def obtain_base(engine: Engine, name: str, progress: Progress, digest: str | Non
     return Base(name, image, _digest_in_registry(engine, image, reference, progress))
 
 
-def current_digest(engine: Engine, name: str, progress: Progress) -> str | None:
+def current_digest(engine: Engine | None, name: str, progress: Progress) -> str | None:
     """Return the digest that a base's name stands for in its registry now.
 
     None leaves it to the image that the engine has or pulls.
@@ -97,11 +97,13 @@ def current_digest(engine: Engine, name: str, progress: Progress) -> str | None:
     reference = Reference.parse(name)
     if reference.is_local or reference.digest:
         return None if reference.is_local else reference.digest
-    if engine.inspect(name) and obtain_base(engine, name, progress).is_only_here:
+    if engine and engine.inspect(name) and obtain_base(engine, name, progress).is_only_here:
         return None
     try:
         return Client(reference.registry, progress).digest(reference)
     except ServiceError as error:  # the engine may have a mirror or a proxy that we lack
+        if engine is None:
+            raise
         progress.warn(f"cannot look up {reference}, so {engine.name}'s copy of it is used: {error}")
         return None
 

@@ -2,44 +2,62 @@
 
 from __future__ import annotations
 
-import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rocmimg.image import labels
 from rocmimg.image.inventory import FORMAT, Inventory
+from rocmimg.image.stored_base import StoredBase
+from rocmimg.inspection.base import obtain_base
+from rocmimg.inspection.environments import ImageEnvironment
 from rocmimg.policy import load_policy
 from rocmimg.progress import Progress
 from rocmimg.system import storage
 from rocmimg.system.probe_runner import Environment, probe_files
 
-_INVENTORY_FILE = "inventory.json"
 _FINGERPRINTS_FILE = "fingerprints.jsonl"
 
 
 def take_inventory(
     environment: Environment, progress: Progress, fingerprints: Path | None = None
 ) -> Inventory:
-    """Ask the probe what an environment holds.
+    """Ask the probe what an environment holds. An image never changes, so its answer is cached.
 
-    An image never changes, so its inventory is cached, and always has fingerprints. In any other
-    environment they are taken only if `fingerprints` names a file to write them to.
+    If `fingerprints` names a file, every package's files are hashed into it.
     """
     rules = load_policy().probe_rules
 
-    def ask(fingerprints_file: Path | None) -> dict[str, Any]:
+    def ask() -> dict[str, Any]:
         progress.step(f"Taking the inventory of {environment.label}")
-        request = {"rules": rules, "fingerprints": bool(fingerprints_file)}
-        reply = environment.ask("inventory", request, output=fingerprints_file)
+        request = {"rules": rules, "fingerprints": bool(fingerprints)}
+        reply = environment.ask("inventory", request, output=fingerprints)
         return {"format": FORMAT, **reply.answer}
 
-    if environment.key is None:
-        return Inventory.from_json(ask(fingerprints), fingerprints)
+    if environment.key is None or fingerprints:
+        return Inventory.from_json(ask(), fingerprints)
+    return Inventory.from_json(storage.cached_json("inventories", _key(environment), ask))
+
+
+def take_fingerprints(environment: ImageEnvironment, progress: Progress) -> Inventory:
+    """Return an image's inventory with its fingerprints, which are cached too."""
 
     def fill(folder: Path) -> None:
-        answer = ask(folder / _FINGERPRINTS_FILE)
-        storage.write_text(folder / _INVENTORY_FILE, json.dumps(answer))
+        take_inventory(environment, progress, folder / _FINGERPRINTS_FILE)
 
-    key = storage.digest(FORMAT, environment.key, rules, probe_files(checks=False))
-    folder = storage.cached_folder("inventories", key, fill)
-    stored = json.loads((folder / _INVENTORY_FILE).read_bytes())
-    return Inventory.from_json(stored, folder / _FINGERPRINTS_FILE)
+    folder = storage.cached_folder("fingerprints", _key(environment), fill)
+    return replace(take_inventory(environment, progress), fingerprints=folder / _FINGERPRINTS_FILE)
+
+
+def save_facts(
+    environment: ImageEnvironment, inventory: Inventory, file: Path, progress: Progress
+) -> None:
+    """Write what the planner needs of an image into a file."""
+    labels.refuse_failed_build(environment.image.labels)
+    base = obtain_base(environment.engine, environment.label, progress)
+    storage.write_text(file, StoredBase.of(base, base.locked(), inventory).dumps())
+
+
+def _key(environment: Environment) -> str:
+    rules = load_policy().probe_rules
+    return storage.digest(FORMAT, environment.key, rules, probe_files(checks=False))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from rocmimg.errors import RefusedError
+from rocmimg.plan import staleness
 from rocmimg.plan.lock import LockedPackage, Resolution, Reuse
 from rocmimg.plan.problem import Pin, Problem, Release
 from rocmimg.plan.refusals import stale_lock, unwanted_names
@@ -45,6 +46,13 @@ class Answers:
         self._by_digest: dict[str, Resolution] = {}
         if reuse.previous:
             self._by_digest = {answer.inputs: answer for answer in reuse.previous.resolutions}
+            if reuse.upgraded.intersection(p.name for p in reuse.previous.resolution.packages):
+                self._by_digest.pop(reuse.previous.resolution.inputs)
+
+    @property
+    def upgraded(self) -> frozenset[str]:
+        """The packages that are to move to their newest version."""
+        return self._reuse.upgraded
 
     @property
     def preferred(self) -> Resolution:
@@ -71,18 +79,21 @@ class Answers:
         return problem_digest(self.uv.target, problem) in self._by_digest
 
     def reuse_or_solve(
-        self, what: str, problem: Problem, solve: Callable[[], Resolution]
+        self, what: str, problem: Problem, solve: Callable[[], Resolution], is_main: bool = False
     ) -> Resolution:
         """Return the lock's answer to this very problem, or else call `solve` for a new one.
 
         With --locked a new answer is refused, and the message says that `what` changed.
+        The project's own resolution `is_main`, and keeps its question so as to say how.
         """
         digest = problem_digest(self.uv.target, problem)
         if digest not in self._by_digest:
+            asked = staleness.question_of(problem, self.uv.target) if is_main else None
             if self._reuse.frozen:
-                raise stale_lock(f"{what} changed")
+                earlier = self.preferred if is_main else None
+                raise stale_lock(staleness.describe(what, earlier, asked or {}))
             self.asked_index = True
-            self._by_digest[digest] = solve().model_copy(update={"inputs": digest})
+            self._by_digest[digest] = solve().model_copy(update={"inputs": digest, "asked": asked})
         return self._by_digest[digest]
 
     def locked_packages(self, pins: Mapping[str, Pin], problem: Problem) -> list[LockedPackage]:

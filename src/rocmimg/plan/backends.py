@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from rocmimg.errors import BuildError, InputError, RefusedError
+from rocmimg.errors import BuildError, InputError, RefusedError, ServiceError
 from rocmimg.plan.context import Context
 from rocmimg.plan.lock import LockedPackage, Resolution, by_origin
 from rocmimg.plan.packages import Package, is_wheel, open_package
@@ -25,6 +25,7 @@ from rocmimg.project.need import Need, merged_by_name
 from rocmimg.project.origins import Origin, origin_at
 from rocmimg.recipe.model import Recipe, Source
 from rocmimg.secrets import without_credentials
+from rocmimg.sources.tree import Tree
 from rocmimg.system import storage
 from rocmimg.system.indexes import Index
 from rocmimg.system.textfiles import resolve_inside
@@ -63,7 +64,11 @@ def metadata_of(context: Context, package: Package, lock_as: str | None = None) 
             _install_tools(context, tools.packages, tools_folder)
             files = {"tools": tools_folder}
             files |= {f"source/{name}": tree.root / name for name in tree.files}
-            answer, output = context.environment.ask("metadata", request, files)
+            try:
+                answer, output = context.environment.ask("metadata", request, files)
+            except ServiceError as error:
+                message = f"cannot ask the build backend of {label}: {error}"
+                raise ServiceError(message, error.hint) from error
         if answer is None:
             raise BuildError(
                 f"the build backend of {label} failed:\n{output}",
@@ -75,7 +80,8 @@ def metadata_of(context: Context, package: Package, lock_as: str | None = None) 
 
     where = context.environment.key or context.environment.label
     key = storage.digest(package.digest, request, tools.packages, where)
-    return Metadata.parse(storage.cached_json("metadata", key, ask))
+    is_live = isinstance(package.payload, Tree) and package.payload.live
+    return Metadata.parse(context.backend_answers.get(key, ask, of_a_folder=is_live))
 
 
 def _install_tools(context: Context, tools: Sequence[LockedPackage], folder: Path) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rocmimg.image.inventory import Inventory
 from rocmimg.plan.answers import Answers
+from rocmimg.plan.backend_answers import BackendAnswers
 from rocmimg.plan.lock import Resolution
 from rocmimg.plan.stubs import with_aliases
 from rocmimg.plan.uv import Uv
@@ -35,6 +36,7 @@ class Context:
     uv: Uv
     answers: Answers
     fetcher: Fetcher
+    backend_answers: BackendAnswers
     #: The version of each component, once the components are planned.
     component_versions: Mapping[str, str] = field(default_factory=dict)
     #: The build requirements that the lock will hold.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from rocmimg.image.base import LockedBase
 from rocmimg.image.inventory import Inventory
 from rocmimg.plan.answers import Answers
+from rocmimg.plan.backend_answers import BackendAnswers
 from rocmimg.plan.lock import Resolution, Reuse
 from rocmimg.plan.uv import Uv
 from rocmimg.recipe.model import Recipe
@@ -36,6 +37,8 @@ class PlanInputs:
     base: BaseFacts
     settings: HostSettings
     reuse: Reuse = field(default_factory=Reuse)
+    #: The one thing that planning adds to.
+    backend_answers: BackendAnswers = field(default_factory=BackendAnswers)
 
     def new_answers(self) -> Answers:
         """Start a run of the resolver, which so far knows only the previous lock's answers."""

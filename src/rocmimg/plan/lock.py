@@ -64,6 +64,21 @@ class Resolution(_Record):
     tested: str | None = None
     #: Packages with an origin of their own that only another package asked for.
     needed_indirectly: list[str] | None = None
+    #: The question in words, to say later what has changed. Only the project's resolution has it.
+    asked: dict[str, list[str]] | None = None
+
+
+class LockRecord(_Record):
+    """What a lock file says beside the answers. It is no input of the plan."""
+
+    #: The lines of each built-in recipe that the target is, or extends.
+    stacks: dict[str, list[str]] = {}
+    #: The rest is for `rocmimg diff`. These are all the image's packages but the project's own.
+    versions: dict[str, str] = {}
+    protected: list[str] = []
+    #: The image's variables, without secrets.
+    variables: dict[str, str] = {}
+    skipped_checks: list[str] = []
 
 
 class Lock(_Record):
@@ -89,9 +104,12 @@ class Lock(_Record):
             answers.append(self.torch)
         return answers
 
-    def dumps(self) -> str:
+    def dumps(self, record: LockRecord | None = None) -> str:
         """Return the text of the lock file."""
-        return json.dumps(self.model_dump(mode="json", exclude_none=True), indent=1) + "\n"
+        data = self.model_dump(mode="json", exclude_none=True)
+        if record:
+            data["record"] = record.model_dump(exclude_none=True)
+        return json.dumps(data, indent=1) + "\n"
 
 
 @dataclass(frozen=True)
@@ -106,18 +124,33 @@ class Reuse:
     keep_versions: bool = True
     #: It is the user's own lock, which comes before the project's. The last run's does not.
     is_committed: bool = True
+    #: The packages that are to move to their newest version all the same.
+    upgraded: frozenset[str] = frozenset()
+
+
+_DAMAGED_HINT = "Restore it, or delete it and run `rocmimg lock`."
+
+
+def _read_json(path: Path) -> dict[str, object]:
+    try:
+        data = json.loads(read_text(path, MAX_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a lock: {error}", _DAMAGED_HINT) from error
+    refuse_newer(data.get("format") if isinstance(data, dict) else None, FORMAT, str(path))
+    return dict(data)
+
+
+def read_record(path: Path) -> LockRecord | None:
+    """Read a lock's record. One that release 0.1.0 made has none."""
+    record = _read_json(path).get("record")
+    with validating(f"the record in {path}", _DAMAGED_HINT):
+        return None if record is None else LockRecord.model_validate(record)
 
 
 def read_lock(path: Path) -> Lock:
     """Read a lock of this or an earlier release. Raises `InputError` if it is not one."""
-    hint = "Restore it, or delete it and run `rocmimg lock`."
-    try:
-        data = json.loads(read_text(path, MAX_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a lock: {error}", hint) from error
-    refuse_newer(data.get("format") if isinstance(data, dict) else None, FORMAT, str(path))
-    with validating(str(path), hint):
-        lock = Lock.model_validate(data)
+    with validating(str(path), _DAMAGED_HINT):
+        lock = Lock.model_validate(_read_json(path))
     # Release 0.1.0 left the tokens of addresses in these keys.
     sources = {without_credentials(key): pin for key, pin in lock.sources.items()}
     return lock.model_copy(update={"sources": sources})

@@ -37,10 +37,12 @@ from rocmimg.system.probe_runner import Environment
 def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) -> Plan:
     """Decide everything that a build will do. `environment` runs build backends in the base.
 
-    No argument is changed. All that the resolver and the fetcher found is in the plan.
+    All that the resolver and the fetcher found is in the plan.
     """
     base = inputs.base
     previous = inputs.reuse.previous
+    if inputs.reuse.frozen and previous:
+        _require_same_target(previous, inputs)
     base.inventory.require_rocm(base.locked.image)
     recipe, findings = settle_flash_attn(inputs.recipe, base.inventory)
     require_declared_replacements(recipe, base.inventory)
@@ -72,7 +74,7 @@ def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) 
         builds=context.builds,
     )
     if inputs.reuse.frozen and previous:
-        _require_same(previous, lock)
+        _require_same_sources(previous, lock)
 
     versions = context.inventory.versions
     versions |= {package.name: package.version for package in resolution.packages}
@@ -86,6 +88,7 @@ def make_plan(inputs: PlanInputs, environment: Environment, progress: Progress) 
     findings += summary.base_findings(recipe, base.inventory, removed, versions)
     findings += against_current_lock(resolution, needs.tested, needs.root_names, versions)
     findings += safeguards.undeclared_needs(versions)
+    findings += safeguards.known_faults(versions, needs.root_names, recipe.imports)
     findings += summary.file_findings(source, needs)
     findings += summary.variable_findings(recipe)
     if base.torch:
@@ -151,6 +154,7 @@ def project_tree(tree: Tree, recipe: Recipe) -> Tree:
             f"/{RECIPE_FILE}",
             f"{recipe.name}-gfx*.lock",
             f"{recipe.name}-gfx*.constraints.txt",
+            f"{recipe.name}-gfx*.base.json",
         ]
     return replace(tree, exclude=exclude, include=recipe.include)
 
@@ -168,6 +172,7 @@ def _new_context(
         progress=progress,
         uv=answers.uv,
         answers=answers,
+        backend_answers=inputs.backend_answers,
         fetcher=Fetcher(inputs.settings, progress, previous.sources if previous else {}),
     )
 
@@ -207,14 +212,19 @@ def _dependencies_from_source(
     return packages
 
 
-def _require_same(old: Lock, new: Lock) -> None:
-    """Refuse if --locked would use anything that the lock does not name."""
-    if (old.name, old.arch) != (new.name, new.arch):
+def _require_same_target(old: Lock, inputs: PlanInputs) -> None:
+    """Refuse if --locked would use the lock of another image."""
+    if (old.name, old.arch) != (inputs.recipe.name, inputs.arch):
         message = f"the lock is for {old.name} on {old.arch}"
         raise InputError(message, "Name the right one with --lock.")
-    if (old.base.digest, old.base.id) != (new.base.digest, new.base.id):
+    base = inputs.base.locked
+    if (old.base.digest, old.base.id) != (base.digest, base.id):
         identity = old.base.digest or old.base.id
         raise stale_lock(f"it was made for another base ({old.base.image}, {identity})")
+
+
+def _require_same_sources(old: Lock, new: Lock) -> None:
+    """Refuse if --locked would use a commit or a file that the lock does not name."""
     for name, pin in new.sources.items():
         if name.startswith(LOCAL_FILE) and "://" not in name:
             if old.sources.get(name, pin) != pin:  # release 0.1.0 did not pin these

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from rocmimg.errors import RefusedError, did_you_mean
 from rocmimg.image.inventory import Inventory
@@ -37,6 +37,20 @@ def undeclared_needs(versions: Mapping[str, str]) -> Iterator[Finding]:
             )
             subject = f"{package.name} {versions[package.name]}"
             yield Finding(Action.OVERRULED, package.name, subject, reason, warning=True)
+
+
+def known_faults(
+    versions: Mapping[str, str], required: Collection[str], imports: Collection[str]
+) -> Iterator[Finding]:
+    """Yield a warning for each release that the project uses, and that is known to be faulty."""
+    used = {*required, *(module.partition(".")[0] for module in imports)}
+    for entry in load_policy().runtime.known_faults:
+        package = Need.parse(entry.releases)
+        version = versions.get(package.name)
+        if version and package.name in used and package.accepts(version, protected=True):
+            reason = f"{entry.effect}. {entry.way_out}"
+            subject = f"{package.name} {version}"
+            yield Finding(Action.INHERITED, package.name, subject, reason, warning=True)
 
 
 def require_replaceable(names: Iterable[str], inventory: Inventory) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
@@ -61,7 +61,13 @@ class Solver:
         context.answers.yield_to_project_lock(needs.tested.digest if needs.tested else None)
         preferred = context.answers.preferred.packages
         self._previous_versions = {package.name: package.version for package in preferred}
+        self._tested_versions = self._not_upgraded(self._tested_versions)
+        self._previous_versions = self._not_upgraded(self._previous_versions)
         self._sdist_metadata: dict[tuple[str, str], Metadata] = {}
+
+    def _not_upgraded(self, versions: Mapping[str, str]) -> dict[str, str]:
+        upgraded = self._context.answers.upgraded
+        return {name: version for name, version in versions.items() if name not in upgraded}
 
     def run(self) -> Resolution:
         """Return the lock's resolution if it still fits, or else a new one."""
@@ -73,7 +79,9 @@ class Solver:
         )
         problem = self._problem()
         what = "the recipe, the project's requirements or the base"
-        answer = self._context.answers.reuse_or_solve(what, problem, lambda: self._resolve(problem))
+        answer = self._context.answers.reuse_or_solve(
+            what, problem, lambda: self._resolve(problem), is_main=True
+        )
         # An earlier release, or the project before it gave them origins, may have locked them.
         self._require_none_waiting([package.name for package in answer.packages])
         return answer
@@ -314,7 +322,7 @@ class Solver:
             excludes=[*problem.excludes, *self._fixed_versions],
             preferences=self._tested_versions
             | self._previous_versions
-            | self._context.answers.preferred.newest,
+            | self._not_upgraded(self._context.answers.preferred.newest),
         )
         direct_stubs = [stub for stub in problem.stubs if stub.name in self._needs.direct]
         failure = ""
@@ -322,10 +330,22 @@ class Solver:
         for stubs in (direct_stubs, problem.stubs):
             attempt = replace(unhindered, stubs=stubs)
             try:
-                pins = attempt.additions(self._solve(attempt))
+                pins = attempt.additions(self._solve(self._with_upgrades(attempt)))
                 return WithoutBase(
                     {n: pin for n, pin in pins.items() if n not in self._needs.waiting}
                 )
             except (RefusedError, BuildError, InputError) as error:
                 failure = str(error).splitlines()[0]
         return WithoutBase({}, failure)
+
+    def _with_upgrades(self, problem: Problem) -> Problem:
+        """Hold the packages of --upgrade-package to their newest versions.
+
+        Otherwise uv may keep one back, so as to keep another's preferred version.
+        """
+        upgraded = self._context.answers.upgraded
+        if not upgraded:
+            return problem
+        newest = self._solve(replace(problem, preferences={}))
+        bounds = [f"{name}>={newest[name].public_version}" for name in upgraded & newest.keys()]
+        return replace(problem, constraints=[*problem.constraints, *bounds])

@@ -72,6 +72,10 @@ def _answer(command: str, request: Mapping[str, Any], home: Path) -> object:
         from .checks import rdma
 
         return rdma.describe()
+    if command == ProbeCommand.SBOM:
+        from .sbom import bill_of_materials
+
+        return bill_of_materials()
     if command == ProbeCommand.GUARD:
         seal.apply_guard(request["files"])
         for fingerprints in home.glob(seal.FINGERPRINT_FILES):

@@ -33,6 +33,7 @@ class ProbeCommand(Word):
     METADATA = "metadata"
     VERIFY = "verify"
     RDMA = "rdma"
+    SBOM = "sbom"
     GUARD = "guard"
     IS_GUARDED = "is-guarded"
     UNGUARD = "unguard"

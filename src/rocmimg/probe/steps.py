@@ -282,10 +282,21 @@ class StepActions:
         """Write text files, given as the text for each path."""
         seal.write_files(files)
 
+    def confirm(self, versions: Mapping[str, str]) -> None:
+        """Fail unless exactly these distributions are installed, as the plan was told."""
+        found = {name: dist.version for name, dist in installed().items()}
+        for name in sorted(found.keys() | versions.keys()):
+            if found.get(name) != versions.get(name):
+                raise StepError(
+                    f"the base has {name} {found.get(name, 'not at all')}, and the plan was made "
+                    f"for {versions.get(name, 'none')}. Its stored facts are wrong: delete them, "
+                    "and run `rocmimg lock` with an engine."
+                )
+
     def record(self, names: list[str], file: str) -> None:
-        """Fingerprint packages that this step made or replaced. From here on they are protected."""
+        """Fingerprint these packages as they are now. From here on they are protected."""
         seal.IMAGE_STATE.mkdir(parents=True, exist_ok=True)
-        with gzip.open(seal.IMAGE_STATE / file, "wt", encoding="utf-8") as output:
+        with gzip.open(seal.IMAGE_STATE / file, "wt", compresslevel=1, encoding="utf-8") as output:
             for name, dist in installed().items():
                 if name in names:
                     write_snapshot(dist, dist.footprint(), self.rules, output)

@@ -21,6 +21,11 @@ class KnownBase(BaseModel, defer_build=True):
     has: list[str]
     images: dict[str, str]
 
+    def is_named_by(self, repository: str) -> bool:
+        """Say whether an image's repository holds this serving engine, going by its name."""
+        known = [image.rpartition(":")[0] for image in self.images.values()]
+        return bool(self.engine) and (repository in known or str(self.engine) in repository)
+
     def suits_python(self, specifier: str) -> bool:
         """Say whether a range allows this Python. Its patch level is not known here."""
         return not (SpecifierSet(specifier) & f"=={self.python}.*").is_unsatisfiable()

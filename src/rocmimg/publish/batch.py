@@ -65,6 +65,8 @@ class Outcome:
     #: In bytes, unpacked.
     size: int | None = None
     tags: Sequence[str] = field(default_factory=list)
+    #: NAME@DIGEST, if it was pushed.
+    digest: str | None = None
     report: Report | None = None
     log: Path | None = None
     error: RocmimgError | None = None
@@ -94,6 +96,7 @@ class Outcome:
             "id": self.id,
             "size": self.size,
             "tags": self.tags,
+            "digest": self.digest,
             "seconds": round(self.seconds, 1),
             "log": str(self.log) if self.log else None,
             "error": self.error.to_json() if self.error else None,
@@ -190,7 +193,7 @@ def _build_and_push(job: Job, outcome: Outcome) -> None:
 
         registry_host = options.registry.partition("/")[0]
         warn_of_large_base(Reference.parse(job.order.base_name), registry_host, job.progress)
-    job.resolve()  # a refused plan has no log
+    job.resolve(pull=True)  # a refused plan has no log
     outcome.log = log_path(job.order)
     built = job.build_image()
     outcome.id = built.id
@@ -201,7 +204,9 @@ def _build_and_push(job: Job, outcome: Outcome) -> None:
         outcome.status = BuildStatus.BUILT
         return
 
-    outcome.tags = job.push(built)
+    built = job.publish(built)
+    outcome.tags = built.tags
+    outcome.digest = built.digest
     outcome.status = BuildStatus.PUSHED
 
 

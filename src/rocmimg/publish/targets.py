@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rocmimg.build.publishing import push
+from rocmimg.build.publishing import Published, push
 from rocmimg.engine import find_engine
 from rocmimg.image.names import local_name, moving_name
 from rocmimg.image.reference import Reference, names_a_registry
@@ -38,7 +38,7 @@ def push_target(
     progress: Progress,
     *,
     moving_tag: bool,
-) -> list[str]:
+) -> Published:
     """Publish a local image, and return its published names.
 
     With no registry set, an image whose name has one is pushed under that name.

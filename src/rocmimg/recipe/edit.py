@@ -29,9 +29,6 @@ def add_entries(file: Path, entries: Iterable[NewEntry]) -> None:
 
     The file is made if it does not exist.
     """
-    if file.is_symlink():
-        message = f"{file} is a link, and nothing is written through a link"
-        raise InputError(message, "Name the file itself as the target.")
     text = read_text(file) if file.exists() else ""
     parse_toml(text, file)  # for its message, should the file have changed since it was loaded
     document = tomlkit.parse(text)
@@ -39,8 +36,14 @@ def add_entries(file: Path, entries: Iterable[NewEntry]) -> None:
         if entry.key not in document:
             document[entry.key] = tomlkit.array()
         _add(document[entry.key], entry)
+    replace_recipe(file, tomlkit.dumps(document))
 
-    new_text = tomlkit.dumps(document)
+
+def replace_recipe(file: Path, new_text: str) -> None:
+    """Write a recipe anew. Its mode and its kind of line ends stay."""
+    if file.is_symlink():
+        message = f"{file} is a link, and nothing is written through a link"
+        raise InputError(message, "Name the file itself as the target.")
     mode = None
     if file.exists():
         mode = file.stat().st_mode

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rocmimg.errors import InputError, did_you_mean
@@ -13,7 +14,7 @@ from rocmimg.recipe.model import Recipe
 from rocmimg.recipe.validation import check_part, contradictions, raise_problems, validated
 from rocmimg.secrets import hide_credentials_in
 from rocmimg.system.resources import builtin_recipes
-from rocmimg.system.textfiles import read_text, read_toml
+from rocmimg.system.textfiles import parse_toml, read_text, read_toml
 
 RECIPE_FILE = "rocmimg.toml"
 MAX_EXTENDS = 16
@@ -39,6 +40,8 @@ class Target:
     file: Path | None = None
     #: That recipe and those that it extends.
     chain: tuple[Path, ...] = ()
+    #: The text of each built-in recipe that it is, or extends.
+    stacks: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -76,14 +79,18 @@ class Target:
         return recipe
 
 
-def load_target(target: str) -> Target:
+def load_target(target: str, texts: Mapping[Path, str] | None = None) -> Target:
     """Load a built-in stack, a recipe file or a project's folder.
 
-    A stack's name goes before a folder of that name; write ./name for the folder.
+    A stack's name goes before a folder of that name; write ./name for the folder. `texts` stand
+    in for what these recipe files hold.
     """
     builtin = builtin_recipes()
+    texts = texts or {}
+    chain: dict[Path, str] = {}
     if target in builtin:
-        return Target(_read_chain(builtin[target], []), target, Path.cwd(), target)
+        table = _read_chain(builtin[target], chain, texts)
+        return Target(table, target, Path.cwd(), target, stacks=_stacks_in(chain))
     if not Path(target).exists():
         message = f"there is no stack, file or folder {target!r}.{did_you_mean(target, builtin)}"
         hint = f"Name a recipe file, a project folder, or one of: {', '.join(builtin)}."
@@ -95,15 +102,19 @@ def load_target(target: str) -> Target:
     file = path / RECIPE_FILE if path.is_dir() else path
     home = file.parent
     table = {}
-    chain: list[Path] = []
     label = str(home)
     if file.exists():
-        table = _read_chain(file, chain)
+        table = _read_chain(file, chain, texts)
         label = str(file)
     table.setdefault("source", {"path": str(home)})
     if not table.get("name"):
         table["name"] = project_name(Path(table["source"].get("path") or home))
-    return Target(table, label, home, target, file, tuple(chain))
+    inherited = {path: text for path, text in chain.items() if path != file}
+    return Target(table, label, home, target, file, tuple(chain), _stacks_in(inherited))
+
+
+def _stacks_in(chain: Mapping[Path, str]) -> dict[str, str]:
+    return {name: chain[file] for name, file in builtin_recipes().items() if file in chain}
 
 
 def source_from_flag(text: str) -> dict[str, str]:
@@ -135,15 +146,15 @@ def project_name(folder: Path) -> str:
     return "-".join(re.findall(r"[a-z0-9]+", name.lower())) or "project"
 
 
-def _read_chain(file: Path, chain: list[Path]) -> RawTable:
-    """Read a recipe with all that it extends. Each file that is read is added to `chain`."""
+def _read_chain(file: Path, chain: dict[Path, str], texts: Mapping[Path, str]) -> RawTable:
+    """Read a recipe with all that it extends. Each file's text is added to `chain`."""
     if file in chain or len(chain) > MAX_EXTENDS:
         names = " -> ".join(path.name for path in (*chain, file))
         message = f"`extends` goes in a circle, or more than {MAX_EXTENDS} deep: {names}"
         raise InputError(message, "Remove one link.")
-    chain.append(file)
-    table = read_toml(file)
-    hide_credentials_in(read_text(file))
+    chain[file] = texts.get(file) or read_text(file)
+    hide_credentials_in(chain[file])
+    table = parse_toml(chain[file], file)
     if not table:
         hint = "Run `rocmimg init` to start a recipe, or delete the file."
         raise InputError(f"{file} is empty", hint)
@@ -159,7 +170,7 @@ def _read_chain(file: Path, chain: list[Path]) -> RawTable:
     if not parent_file.is_file():
         problem = f"extends: there is no stack or file {parent!r}.{did_you_mean(parent, builtin)}"
         raise_problems(str(file), [problem])
-    inherited = _read_chain(parent_file, chain)
+    inherited = _read_chain(parent_file, chain, texts)
     inherited.pop("tested", None)
     return merge(inherited, table) | {"reset": []}
 

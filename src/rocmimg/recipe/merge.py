@@ -26,11 +26,12 @@ def merge(under: RawTable, over: RawTable) -> RawTable:
     merged = {key: value for key, value in under.items() if key not in over.get("reset", ())}
     for key, value in over.items():
         old = merged.get(key)
-        if key == "source" and old:
+        # [track] and tables of variables may have keys of these names too, with other types.
+        if key == "source" and isinstance(old, dict):
             merged[key] = _merge_source(old, value)
-        elif key == "components" and old:
+        elif key == "components" and isinstance(old, list):
             merged[key] = _merge_components(old, value)
-        elif key in ("add", "override", "no-deps") and old:
+        elif key in ("add", "override", "no-deps") and isinstance(old, list):
             names = {requirement_name(line) for line in value}
             merged[key] = [line for line in old if requirement_name(line) not in names] + value
         elif isinstance(old, dict) and isinstance(value, dict):

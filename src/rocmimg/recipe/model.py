@@ -202,6 +202,17 @@ class Rehearsal(Table):
     """How many seconds it may take."""
 
 
+class Track(Table):
+    """What `rocmimg bump` follows: a branch, or a pattern of tags in which * is a version."""
+
+    source: Line = ""
+    """For the project's source."""
+    components: dict[Name, Line] = {}
+    """For each component that is to move."""
+    base: dict[str, Line] | Line = ""
+    """A pattern of the base's tags: one for all archs, or one for each."""
+
+
 class Settings(Table):
     """The keys that an [arch.<gfx>] table can change."""
 
@@ -298,6 +309,8 @@ class Recipe(Settings):
     """A base image for each arch, or one for all."""
     template: Line | None = None
     """A Jinja file whose blocks replace those of the Dockerfile template."""
+    track: Track | None = None
+    """What `rocmimg bump` follows."""
     arch: dict[str, Settings] = {}
     """Changes for one arch."""
 

@@ -25,6 +25,7 @@ _TABLES: dict[str, type[model.Table]] = {
     "run": model.Run,
     "smoke": model.Smoke,
     "rehearsal": model.Rehearsal,
+    "track": model.Track,
 }
 
 

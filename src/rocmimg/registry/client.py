@@ -1,10 +1,11 @@
-"""Reads an OCI registry: tags, manifests and configurations, but never a layer."""
+"""Talks to an OCI registry about tags, manifests and small blobs. The engine moves the layers."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -66,6 +67,7 @@ class RemoteImage:
     created: str | None
     env: dict[str, str] = field(default_factory=dict)
     workdir: str = "/"
+    layer_digests: list[str] = field(default_factory=list)
 
 
 class Client:
@@ -125,6 +127,7 @@ class Client:
                 created=config.get("created"),
                 env=variables_of(settings),
                 workdir=settings.get("WorkingDir") or "/",
+                layer_digests=[str(layer["digest"]) for layer in fields["layers"]],
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise self._bad_answer(f"an incomplete manifest for {reference}") from error
@@ -149,18 +152,42 @@ class Client:
         if media_type not in CONFIGS:
             message = f"{reference} is not an image, but {media_type}"
             raise NotAnImageError(message, "Check the name.")
-        digest = descriptor["digest"]
+        return self._json_object(self.blob(reference, descriptor["digest"]))
+
+    def blob(self, reference: Reference, digest: str) -> bytes:
+        """Download a blob of that repository into memory."""
         response = self.transport.request("GET", f"/v2/{reference.repository}/blobs/{digest}")
         body = response.content if response else b""
         self._verified_digest(body, digest)
-        return self._json_object(body)
+        return body
+
+    def upload(self, reference: Reference, data: bytes) -> None:
+        """Put a small blob into that repository, unless it is there."""
+        blobs = f"/v2/{reference.repository}/blobs"
+        if self.transport.request("HEAD", f"{blobs}/{digest_of(data)}") is not None:
+            return
+        begun = self.transport.request("POST", f"{blobs}/uploads/")
+        if begun is not None and (address := begun.headers.get("Location")):
+            address += f"{'&' if '?' in address else '?'}digest={digest_of(data)}"
+            headers = {"Content-Type": "application/octet-stream"}
+            if self.transport.request("PUT", address, headers, data) is not None:
+                return
+        raise self._bad_answer(f"no answer to an upload into {reference.name}")
+
+    def put_manifest(self, name: Reference, media_type: str, body: bytes) -> Mapping[str, str]:
+        """Store a manifest under a tag or its digest, and return the response's headers."""
+        headers = {"Content-Type": media_type}
+        response = self.transport.request("PUT", _manifest_path(name), headers, body)
+        if response is None:
+            raise self._bad_answer(f"no answer when asked to write {name}")
+        return response.headers
 
     def tags(self, reference: Reference) -> list[str]:
         """Return the repository's tags in order, without those of signatures and attestations."""
         self._announce(reference)
         found: set[str] = set()
         path: str | None = f"/v2/{reference.repository}/tags/list"
-        for _ in range(MOST_PAGES):
+        for _ in range(MOST_PAGES + 1):
             response = self.transport.request("GET", path) if path else None
             if response is None:
                 return sorted(tag for tag in found if not tag.startswith(_ATTACHMENT_TAG_START))
@@ -180,19 +207,17 @@ class Client:
         """Move a tag to an image that the same repository already has."""
         if self.digest(tag) == digest:
             return
-        if manifest := self.manifest(tag.at(digest)):
-            path = _manifest_path(replace(tag, digest=None))
-            headers = {"Content-Type": manifest.media_type}
-            if self.transport.request("PUT", path, headers, manifest.body) is not None:
-                return
-        raise self._bad_answer(f"no answer when asked to move {tag}")
+        manifest = self.manifest(tag.at(digest))
+        if manifest is None:
+            raise self._bad_answer(f"no answer when asked to move {tag}")
+        self.put_manifest(replace(tag, digest=None), manifest.media_type, manifest.body)
 
     def _announce(self, reference: Reference) -> None:
         self.progress.step(f"Asking the registry about {reference.name}")
 
     def _verified_digest(self, body: bytes, *claimed_digests: str | None) -> str:
         """Return the body's digest, which must equal each claimed digest that is given."""
-        digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
+        digest = digest_of(body)
         for claimed in claimed_digests:
             if claimed and claimed != digest:
                 raise self._bad_answer(f"{digest} in place of {claimed}")
@@ -207,6 +232,11 @@ class Client:
     def _bad_answer(self, what: str) -> ServiceError:
         hint = "Try again; if it persists, suspect a proxy or the registry."
         return ServiceError(f"{self.transport.registry} sent {what}", hint)
+
+
+def digest_of(data: bytes) -> str:
+    """Return the name that a registry gives these bytes."""
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
 def _manifest_path(reference: Reference) -> str:

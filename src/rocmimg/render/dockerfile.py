@@ -149,7 +149,6 @@ def render(
     state: Files = {
         **probe,
         EXPECTED: expectations.stored(expectations.for_image(plan, notice, seal), inventory),
-        BASE_FINGERPRINTS: inventory.fingerprints_of(set(plan.protected).difference(plan.removed)),
         "lock.json": plan.lock.dumps().encode(),
     }
     if isinstance(plan.source, Tree):
@@ -165,9 +164,10 @@ def render(
         python=inventory.python,
         torch=torch,
         steps=steps,
-        env=_image_env(plan, base),
+        env=image_variables(plan, base),
         stack_checks=digest_of(stack_checks)[:16],
         state=str(IMAGE_STATE),
+        base_fingerprints=str(IMAGE_STATE / BASE_FINGERPRINTS),
         reports=REPORTS,
         findings=str(FINDINGS),
         earlier=str(EARLIER),
@@ -227,7 +227,8 @@ def _source_record(plan: Plan, source: Tree) -> SourceRecord:
     )
 
 
-def _image_env(plan: Plan, base: Base) -> dict[str, str]:
+def image_variables(plan: Plan, base: Base) -> dict[str, str]:
+    """Return the variables that the image sets beyond its base's."""
     # `uv run --active` looks for the image's Python in VIRTUAL_ENV.
     env = {"VIRTUAL_ENV": plan.inventory.prefix, "PYTORCH_ROCM_ARCH": plan.arch}
     # Apptainer and enroot mount the user's home folder, whose ~/.local would go before the image.

@@ -10,10 +10,12 @@ from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
 
 from rocmimg.errors import InputError
+from rocmimg.image.inventory import BASE_FINGERPRINTS
 from rocmimg.plan.backends import build_env
 from rocmimg.plan.components import PlannedComponent, patch_file
 from rocmimg.plan.model import WORKSPACE, Plan
 from rocmimg.plan.packages import Package
+from rocmimg.probe.runtime import RUNTIME
 from rocmimg.probe.seal import IMAGE_STATE
 from rocmimg.render.step import PackageOrigins, Step
 from rocmimg.sources.tree import Tree
@@ -49,6 +51,7 @@ class Steps:
         self._component_names = [component.name for component in plan.components]
         self._protected_in_base = set(plan.protected).difference(self._component_names)
 
+        self.base_facts = self._base_facts()
         self.system = list(self._system(base_is_ours))
         self.component_builds: list[Step] = []
         for component in plan.components:
@@ -66,7 +69,13 @@ class Steps:
         self.project = self._project()
 
     def __iter__(self) -> Iterator[Step]:
-        yield from (*self.system, *self.component_builds, *self.packages, self.seal)
+        yield from (
+            self.base_facts,
+            *self.system,
+            *self.component_builds,
+            *self.packages,
+            self.seal,
+        )
         yield from filter(None, (self.project_tools, self.project))
 
     def _step(
@@ -83,6 +92,14 @@ class Steps:
     def _compiler_env(self, *, with_arch: bool = True) -> dict[str, str]:
         """A step that is not told the arch has layers that serve every arch."""
         return build_env(self._recipe, self._plan.arch if with_arch else None)
+
+    def _base_facts(self) -> Step:
+        """A side stage of the untouched base, so that it runs while the packages are installed."""
+        step = self._step("base-facts", "Fingerprinting the base")
+        step.do("confirm", versions=self._plan.inventory.versions)
+        names = sorted(self._protected_in_base.difference(self._plan.removed))
+        step.do("record", names=[*names, RUNTIME], file=BASE_FINGERPRINTS)
+        return step
 
     def _system(self, base_is_ours: bool) -> Iterator[Step]:
         if self._recipe.apt:

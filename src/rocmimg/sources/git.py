@@ -68,6 +68,24 @@ class Remote:
             self._start(folder)
             return self._find_in_history(folder, rev)
 
+    def tags(self) -> list[str]:
+        """Return the names of its tags."""
+        self.progress.step(f"Listing the tags of {without_credentials(self.url)}")
+        with storage.scratch() as folder:
+            listing = self._must(folder, "ls-remote", "--tags", "--refs", self.url)
+        return [line.partition("refs/tags/")[2] for line in listing.splitlines()]
+
+    def time_of(self, commit: str) -> int:
+        """Return when a commit was made, in seconds."""
+        with storage.scratch() as folder:
+            self._start(folder)
+            fetch = ["fetch", "--progress", "--depth=1", "--filter=tree:0", "origin", commit]
+            if self._try(folder, *fetch).status:
+                self._find_in_history(folder, commit)
+            return int(
+                self._must(folder, "log", "-1", "--no-show-signature", "--format=%ct", commit)
+            )
+
     def check_out(self, commit: str, submodules: bool, folder: Path) -> None:
         """Fill an empty folder with the commit's files."""
         self.progress.step(f"Fetching {without_credentials(self.url)} at {commit[:12]}")

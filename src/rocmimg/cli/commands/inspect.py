@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,20 +17,27 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("image")
 @click.option("--size", is_flag=True, help="Show where its bytes are, and what --slim would save.")
+@click.option("--save", type=flags.FILE, help="Also store the facts, for --inventory.")
 @flags.together(flags.engine, flags.verbose, flags.as_json)
-def inspect(image: str, size: bool, engine: str | None, verbose: bool, as_json: bool) -> None:
+def inspect(
+    image: str, size: bool, save: Path | None, engine: str | None, verbose: bool, as_json: bool
+) -> None:
     """Show what an image holds, and what in it would be protected."""
     from rocmimg.engine import find_engine
     from rocmimg.image import labels
     from rocmimg.inspection.base import environment_of
-    from rocmimg.inspection.inventory import take_inventory
+    from rocmimg.inspection.inventory import save_facts, take_inventory
 
+    if size and save:
+        raise click.UsageError("--save stores the inventory, which --size does not take")
     if size:
         _inspect_size(image, engine, as_json)
         return
     with TerminalProgress() as progress:
         environment = environment_of(find_engine(engine), image, progress)
         inventory = take_inventory(environment, progress)
+        if save:
+            save_facts(environment, inventory, save, progress)
     notice = environment.image.labels.get(labels.NOTICE)
     if as_json:
         about_image = {"image": image, "id": environment.image.id, "notice": notice}

@@ -26,6 +26,6 @@ def push(
     with TerminalProgress(verbose) as progress:
         pushed = push_target(target, arch, registry, engine, progress, moving_tag=not no_moving_tag)
     if as_json:
-        show_json({"tags": pushed})
+        show_json({"tags": pushed.tags, "digest": pushed.by_digest})
     else:
-        say("\n".join(pushed))
+        say("\n".join(filter(None, [*pushed.tags, pushed.by_digest])))

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from ..protocol import EARLIER, FAILED_STAGE_MARK, FINDINGS, STEP_MARK
-from ..sbom import bill_of_materials
+from ..sbom import SBOM_FILE, bill_of_materials
 from ..vocabulary import Status
 from . import dependencies
 from .catalogue import IDS, Phase
@@ -95,7 +95,7 @@ def _hand_on_findings(expected: Expected, phase: str, reports: Path) -> None:
 def _write_reports(folder: Path, phase: str, report: ReportJson) -> None:
     documents: dict[str, object] = {f"{phase}-checks.json": report}
     if phase == Phase.IMAGE:
-        documents["sbom.cdx.json"] = bill_of_materials()
+        documents[SBOM_FILE] = bill_of_materials()
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document, indent=2) + "\n", "utf-8")
 

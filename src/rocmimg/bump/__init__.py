@@ -1,0 +1,1 @@
+"""Moves a recipe to the newest of what it tracks."""

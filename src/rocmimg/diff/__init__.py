@@ -1,0 +1,1 @@
+"""Compares two locks or images."""

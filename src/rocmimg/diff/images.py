@@ -1,0 +1,98 @@
+"""The snapshot of an image, in an engine or in a registry."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+from rocmimg.build.bases import EngineOnDemand
+from rocmimg.diff.snapshot import Section, Snapshot
+from rocmimg.engine import Engine
+from rocmimg.errors import InputError
+from rocmimg.image import labels
+from rocmimg.image.model import Image, readable_size
+from rocmimg.image.reference import Reference, names_a_registry
+from rocmimg.image.report import Report
+from rocmimg.inspection.environments import ImageEnvironment
+from rocmimg.inspection.inventory import take_inventory
+from rocmimg.inspection.reports import unpacked_size
+from rocmimg.probe.sbom import SBOM_FILE
+from rocmimg.probe.seal import IMAGE_STATE
+from rocmimg.progress import Progress
+from rocmimg.registry.client import Client
+from rocmimg.registry.top_layers import files_on_top
+from rocmimg.secrets import is_secret
+
+_REPORTS = f"{IMAGE_STATE}/reports"
+_OCI = "org.opencontainers.image"
+
+
+def of_image(name: str, engines: EngineOnDemand, progress: Progress) -> Snapshot:
+    """Describe the engine's image of that name, or else the registry's. Nothing is pulled."""
+    reference = Reference.parse(name)
+    is_published = names_a_registry(name) or ("/" in name and not reference.is_local)
+    engine = engines.if_any if is_published else engines.needed(f"reading {name}")
+    if engine and (image := engine.inspect(name)):
+        return _of_local(engine, image, name, progress)
+    client = Client(reference.registry, progress)
+    remote = client.image(reference) if is_published else None
+    if remote is None:
+        hint = "Name a lock, an image of the engine, or one with its registry."
+        raise InputError(f"there is no file or image {name}", hint)
+    snapshot = _of_settings(name, remote.labels, remote.env)
+    snapshot.sections[Section.SIZE] = {"download": readable_size(sum(remote.layer_sizes))}
+    if labels.FORMAT in remote.labels:
+        _add_reports(snapshot, files_on_top(client, reference, remote, _REPORTS))
+    return snapshot
+
+
+def _of_local(engine: Engine, image: Image, name: str, progress: Progress) -> Snapshot:
+    snapshot = _of_settings(name, image.labels, image.env)
+    snapshot.sections[Section.SIZE] = {"unpacked": readable_size(unpacked_size(engine, image.id))}
+    _add_reports(snapshot, engine.read_folder(image.id, _REPORTS))
+    # An image that is built on one of ours inherits its reports, so the packages are read anew.
+    inventory = take_inventory(ImageEnvironment(engine, image, name), progress)
+    versions = inventory.versions
+    protected = snapshot.sections.get(Section.PROTECTED) or inventory.protected()
+    snapshot.sections[Section.PACKAGES] = versions
+    snapshot.sections[Section.PROTECTED] = {
+        name: versions[name] for name in protected if name in versions
+    }
+    return snapshot
+
+
+def _of_settings(name: str, found: Mapping[str, str], env: Mapping[str, str]) -> Snapshot:
+    snapshot = Snapshot(name)
+    snapshot.sections[Section.VARIABLES] = {
+        key: "***" if is_secret(key, value) else value for key, value in env.items()
+    }
+    if labels.FORMAT not in found:
+        return snapshot
+    base = {"image": found.get(f"{_OCI}.base.name"), "digest": found.get(f"{_OCI}.base.digest")}
+    base["slim"] = found.get(labels.SLIM)
+    snapshot.sections[Section.BASE] = {key: value for key, value in base.items() if value}
+    commit = found.get(f"{_OCI}.revision")
+    address = found.get(f"{_OCI}.source") or "commit"
+    snapshot.sections[Section.SOURCE] = {address: commit} if commit else {}
+    try:
+        snapshot.sections[Section.PROTECTED] = dict(json.loads(found.get(labels.VERSIONS, "{}")))
+    except (ValueError, TypeError) as error:
+        message = f"the {labels.VERSIONS} label of {name} is damaged"
+        raise InputError(message, "Build the image again.") from error
+    return snapshot
+
+
+def _add_reports(snapshot: Snapshot, files: Mapping[str, bytes]) -> None:
+    try:
+        parts = [json.loads(data) for name, data in files.items() if name.endswith("-checks.json")]
+        components = json.loads(files.get(SBOM_FILE, b"{}")).get("components", [])
+        for section, kind in ((Section.PACKAGES, "pkg:pypi/"), (Section.DEBIAN, "pkg:deb/")):
+            of_kind = [entry for entry in components if entry["purl"].startswith(kind)]
+            if of_kind:
+                snapshot.sections[section] = {entry["name"]: entry["version"] for entry in of_kind}
+        if parts:
+            checks = Report.from_json(*parts).checks
+            snapshot.sections[Section.CHECKS] = {check.id: check.status.value for check in checks}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        message = f"the reports in {snapshot.name} are damaged"
+        raise InputError(message, "Build the image again.") from error
