@@ -24,6 +24,7 @@ RELEASES = {
         "editable": False,
     },  # which the fork is based on
     ("miles", "megatron-bridge"): {"pypi": "megatron-bridge==0.3.1"},  # the last for Python 3.10
+    ("slime", "sglang-router"): {"pypi": "sglang-router==0.3.2"},  # for a wheel on GitHub
     ("vime", "megatron-bridge"): {"pypi": "megatron-bridge==0.5.0"},
 }
 
@@ -55,7 +56,7 @@ def substituted(recipe, folder, changes=()):
                 name, "2.8.0", files={"transformer_engine/__init__.py": TRANSFORMER_ENGINE}
             )
             components[name] = {"path": str(write_files(folder, {file: data}) / file)}
-        elif (stack, name) in RELEASES and not is_reachable(component.git):
+        elif (stack, name) in RELEASES and not (component.git and is_reachable(component.git)):
             components[name] = RELEASES[stack, name]
         else:
             addresses.append(component.git)

@@ -41,11 +41,11 @@ MODELS = {
         "2.39",
         {"torch": "2.13.0+rocm7.2", "torchvision": "0.28.0+rocm7.2", "triton-rocm": "3.7.1"},
     ),
-    "vllm/vllm-openai-rocm:v0.23": (
-        [FREEZE, "vllm-openai-rocm-v0.23.0"],
+    "vllm/vllm-openai-rocm:v0.26": (
+        [FREEZE, "vllm-openai-rocm-v0.23.0", "vllm-rocm-torch2.11"],
         "3.12.13",
         "2.35",
-        NO_SDK | {"tokenizers": "0.22.2"},
+        NO_SDK | {"tokenizers": "0.22.2", "vllm": "0.26.0+rocm723"},
     ),
     "vllm/vllm-openai-rocm:v0.32": (
         [FREEZE, "vllm-openai-rocm-v0.32.0"],
@@ -54,6 +54,12 @@ MODELS = {
         NO_SDK,
     ),
     "lmsysorg/sglang:v0.5.12": (["sglang-v0.5.11-rocm720-mi30x"], "3.10.12", "2.35", SGLANG_720),
+    "v0.5.15.post1-rocm720": (
+        ["sglang-v0.5.11-rocm720-mi30x"],
+        "3.10.12",
+        "2.35",
+        {"sglang": "0.5.15.post1"},
+    ),
     "rocm700": (
         ["sglang-v0.5.7-rocm700"],
         "3.10.12",

@@ -29,7 +29,7 @@ def stand_in_for(recipe):
 
 
 #: They have libraries that need a newer HIP than the stand-ins' 5.2, so `native-libraries` fails.
-NEED_REAL_ROCM = ("miles", "openrlhf", "vime")
+NEED_REAL_ROCM = ("miles", "openrlhf", "slime", "vime")
 
 
 def build(stack, folder, *flags, status=0, **changes):
@@ -124,6 +124,14 @@ class TestSkyrl(StackWithSmoke):
     def test_vllms_api_server_imports(self, built):
         assert origin_of("vllm.entrypoints.openai.api_server", built.tag).endswith("/api_server.py")
 
+    def test_isolated_run_gives_rays_workers_the_images_torch(self, built):
+        code = (
+            "import ray; ray.init(num_cpus=1, include_dashboard=False); "
+            "print(ray.get(ray.remote(lambda: __import__('torch').version.hip).remote()))"
+        )
+        script = 'echo "$CODE" > /tmp/job.py; uv run --isolated --extra fsdp /tmp/job.py'
+        assert "7.2" in shell(built.tag, script, f"--env=CODE={code}", "--shm-size=2g")
+
 
 class TestVerl(StackWithSmoke):
     stack = "verl"
@@ -149,9 +157,21 @@ class TestVime(StackWithSmoke):
         assert "No module named 'megatron.training'" in checks["rehearsal"]["detail"]
 
 
-class TestOpenrlhf(Stack):
+class TestOpenrlhf(StackWithSmoke):
     stack = "openrlhf"
     trainers = ("openrlhf.cli.train_ppo_ray", "openrlhf.trainer.ray.ppo_actor")
+
+    def test_smoke_command_parses_and_reaches_ray(self, built):
+        code = "import ray, sys; ray.init = lambda **_: sys.exit(42)"
+        hook = f"echo {shlex.quote(code)} > /tmp/sitecustomize.py; export PYTHONPATH=/tmp"
+        shell(built.tag, f"{hook}\n{built.recipe.smoke.command}", status=42)
+
+
+class TestSlime(StackWithSmoke):
+    stack = "slime"
+    trainers = ("slime.backends.megatron_utils.actor", "train_async")
+    rehearsal = ("passed", "finds Megatron and parses")
+    first = f"{HOLLOW}\nshow_sglang_a_gpu()"
 
 
 class TestAstraflow(StackWithSmoke):

@@ -1,0 +1,109 @@
+"""The parts of `bump` that need no registry. tests/engine/test_staying_current.py has the whole."""
+
+import pytest
+
+from rocmimg.bump.moves import Move, Subject
+from rocmimg.bump.patterns import newest_first, versions_in
+from rocmimg.bump.rewriting import rewritten
+from rocmimg.bump.serving import serving_requirement
+from rocmimg.image.inventory import Installed
+from rocmimg.recipe.load import load_target
+from rocmimg.system.resources import builtin_recipes
+from tests.support.fake_engine import BASE
+from tests.support.packages import project_files, write_files
+from tests.support.planning import modelled
+from tests.support.repositories import commit, git
+
+
+def test_tags_are_ordered_by_version():
+    tags = "v0.9.0 v0.10.0 v0.10.0.post1 v0.11.0rc1 v0.11.0-base v0.12.0-rocm72 latest".split()
+    assert newest_first(tags, "v*") == ["v0.10.0.post1", "v0.10.0", "v0.9.0"]
+    dated = ["v1.2-mi35x-20260101", "v1.2-mi35x-20260301", "v1.10-mi30x-20260101"]
+    assert newest_first(dated, "v*-mi35x-*") == dated[1::-1]
+
+
+@pytest.mark.parametrize("name", builtin_recipes())
+def test_built_in_base_matches_its_own_pattern(name):
+    target = load_target(name)
+    for arch in target.archs:
+        recipe = target.for_arch(arch)
+        pattern = (
+            recipe.track.base[arch] if isinstance(recipe.track.base, dict) else recipe.track.base
+        )
+        assert recipe.track.source
+        assert not pattern or versions_in(recipe.base.rpartition(":")[2], pattern)
+
+
+def test_comments_and_layout_stay():
+    text = """# Top.
+exclude-newer = 2026-01-01  # why
+source = { git = "a", rev = "old" }  # v1.0
+
+[base]  # bases
+MI300X = "b:v1"  # this one
+
+[[components]]
+name = "Part_One"
+rev = "old"  # for a repair
+"""
+    moves = [
+        Move(Subject.SOURCE, "", "old", "new", "v2.0", "v*"),
+        Move(Subject.COMPONENT, "part-one", "old", "new", "v3", "v*"),
+        Move(Subject.BASE, "gfx942", "b:v1", "b:v2"),
+        Move(Subject.DATE, "", "2026-01-01", "2026-02-02"),
+    ]
+    expected = text.replace('"old"', '"new"').replace("v1", "v2").replace("01-01", "02-02")
+    assert rewritten(text, moves) == expected
+
+
+def test_what_is_inherited_is_overridden(tmp_path):
+    moves = [
+        Move(Subject.SOURCE, "", "", "1" * 40, "v2.0", "v*"),
+        Move(Subject.COMPONENT, "mbridge", "", "2" * 40, "main", "main"),
+        Move(Subject.BASE, "gfx942", "", "b:v2"),
+        Move(Subject.DATE, "", "", "2026-02-02"),
+    ]
+    write_files(tmp_path, {"rocmimg.toml": rewritten('extends = "miles"\n', moves)})
+    recipe = load_target(str(tmp_path)).for_arch("gfx942")
+    assert (recipe.source.rev, recipe.base, recipe.exclude_newer.month) == ("1" * 40, "b:v2", 2)
+    assert [it.git.rpartition("/")[2] for it in recipe.components if it.rev == "2" * 40] == [
+        "mbridge"
+    ]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        project_files("app", ["sglang==1", "vllm==0.26.0"]),
+        {"requirements.txt": "vllm==0.26.0"},
+        {"setup.py": "setup(name='a b', extras_require={'vllm': ['vllm==0.26.0']})"},
+    ],
+)
+def test_serving_requirement(tmp_path, files):
+    target = load_target(str(write_files(tmp_path, files)))
+    recipe = target.for_arch("gfx942", {"base": "vllm/vllm-openai-rocm:v1"})
+    assert serving_requirement(tmp_path, recipe).label == "vllm==0.26.0"
+
+
+def test_recipe_ahead_of_the_last_release_does_not_go_back(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_COMMITTER_DATE", "2026-01-01T00:00:00Z")
+    commit(tmp_path / "upstream", project_files("app"))
+    git(tmp_path / "upstream", "tag", "v1")
+    monkeypatch.delenv("GIT_COMMITTER_DATE")
+    source = {"git": str(tmp_path / "upstream"), "rev": commit(tmp_path / "upstream", {"a": ""})}
+    project.write(source=source, track={"source": "v*"})
+    assert "is up to date" in project.run("bump").out
+    project.write(source=source, track={"source": "release-*"})
+    assert "has no tag like release-*" in project.run("bump", status=2).err
+    project.write(source=source, track={"components": {"part": "main"}})
+    assert "part, which is no component" in project.run("bump", status=2).err
+    project.recipe.write_text(f'base = "{BASE}"')
+    assert "tracks nothing" in project.run("bump", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("version", "warns"), [("0.24.0+rocm723", True), ("0.25.0+rocm723", False)]
+)
+def test_vllm_without_the_sleep_repair_warns(plan, version, warns):
+    base = modelled(Installed("vllm", version, rocm=True))
+    assert any("sleep mode" in text for text in plan("vllm", base=base).warnings) is warns
