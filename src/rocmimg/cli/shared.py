@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rocmimg.cli.terminal import TerminalProgress, show_json
+from rocmimg.cli.progress import TerminalProgress
+from rocmimg.cli.terminal import show_json
 
 if TYPE_CHECKING:
     from rocmimg.build.job import Job

@@ -1,4 +1,4 @@
-"""Prints results to standard output, and progress to standard error.
+"""Prints results to standard output, and warnings and errors to standard error.
 
 Colour is used only on a terminal. Libraries that few commands need are imported when they are used.
 """
@@ -10,18 +10,12 @@ import re
 import shutil
 import sys
 import textwrap
-import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import click
 
 from rocmimg.errors import COMMAND_INDENT, RocmimgError
-from rocmimg.progress import Progress
 from rocmimg.secrets import redact
-
-if TYPE_CHECKING:
-    from rich.status import Status as Spinner
 
 #: By the word in a table's cell, which may be the status of a check or of a build.
 STATUS_COLOURS = {"passed": "green", "failed": "red", "warning": "yellow", "not-checked": "cyan"}
@@ -187,46 +181,3 @@ def _wrapped(text: str, room: int, indent: int) -> str:
     lines = textwrap.wrap(text, room, break_on_hyphens=False, break_long_words=False)
     line_break = "\n" + " " * indent
     return line_break.join(lines)
-
-
-class TerminalProgress(Progress):
-    """Prints a line for each step. On a terminal, the engine's latest line shows under them.
-
-    `verbose` prints all of the engine's lines. `prefix` tells apart builds that run side by side.
-    """
-
-    def __init__(self, verbose: bool = False, prefix: str = "") -> None:
-        self._verbose = verbose
-        self._prefix = prefix
-        self._start = time.monotonic()
-        self._spinner: Spinner | None = None
-
-    def __enter__(self) -> TerminalProgress:
-        if sys.stderr.isatty() and not self._verbose and not self._prefix:
-            from rich.console import Console
-
-            self._spinner = Console(stderr=True).status("")
-            self._spinner.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._spinner:
-            self._spinner.stop()
-
-    def step(self, text: str) -> None:
-        """Print a step, with the seconds since the start."""
-        seconds = time.monotonic() - self._start
-        click.echo(f"[{seconds:5.1f}s] {self._prefix}{printable(text)}", file=sys.stderr)
-
-    def output(self, line: str) -> None:
-        """Print a line of the engine's if verbose, or else show it beside the spinner."""
-        if self._verbose:
-            click.echo(self._prefix + printable(line), file=sys.stderr)
-        elif self._spinner and line:
-            from rich.text import Text
-
-            self._spinner.update(Text(printable(line), "dim", no_wrap=True, overflow="ellipsis"))
-
-    def warn(self, text: str) -> None:
-        """Print a warning."""
-        warn(self._prefix + text)

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rocmimg.cli import flags
-from rocmimg.cli.terminal import TerminalProgress, show_error, show_json
+from rocmimg.cli.progress import Prefixed, TerminalProgress
+from rocmimg.cli.terminal import show_error, show_json
+from rocmimg.progress import Progress
 
 if TYPE_CHECKING:
     from rocmimg.publish.batch import Outcome
@@ -71,10 +73,10 @@ def build(
     entries = batch.expand(targets, archs, everything)
     with TerminalProgress(verbose) as progress:
 
-        def progress_for(label: str) -> TerminalProgress:
+        def progress_for(label: str) -> Progress:
             if len(entries) == 1:
                 return progress
-            return TerminalProgress(verbose, prefix=f"{label}: ")
+            return Prefixed(progress, f"{label}: ")
 
         outcomes = batch.build_all(entries, Options(**options), progress_for, jobs)
     if as_json:

@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from rocmimg.cli import flags
+from rocmimg.cli.progress import TerminalProgress
 from rocmimg.cli.shared import deliver_report
-from rocmimg.cli.terminal import TerminalProgress
 
 
 @click.command()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import click
 
 from rocmimg.cli import flags
-from rocmimg.cli.terminal import STATUS_COLOURS, TerminalProgress, show_json, show_table
+from rocmimg.cli.progress import TerminalProgress
+from rocmimg.cli.terminal import STATUS_COLOURS, show_json, show_table
 
 
 @click.command()

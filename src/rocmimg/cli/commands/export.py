@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rocmimg.cli import flags
-from rocmimg.cli.terminal import TerminalProgress, as_yaml, say, show_json
+from rocmimg.cli.progress import TerminalProgress
+from rocmimg.cli.terminal import as_yaml, say, show_json
 
 if TYPE_CHECKING:
     from rocmimg.launch.formats import ExportOptions
@@ -132,11 +133,13 @@ def export(
             start = export_file(chosen_engine, wanted, export_format, output, options, progress)
     else:
         if export_format is ExportFormat.SLURM:
-            text = export_script(wanted, options, engine, TerminalProgress())
+            with TerminalProgress() as progress:
+                text = export_script(wanted, options, engine, progress)
             document = {"script": text}
             start = ["sbatch", str(output)]
         else:
-            document = export_manifest(wanted, export_format, options, TerminalProgress())
+            with TerminalProgress() as progress:
+                document = export_manifest(wanted, export_format, options, progress)
             text = as_yaml(document)
             start = ["kubectl", "apply", "-f", str(output)]
         if output is None:

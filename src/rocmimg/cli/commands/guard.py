@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from rocmimg.cli import flags
-from rocmimg.cli.terminal import TerminalProgress, say, show_json, warn
+from rocmimg.cli.progress import TerminalProgress
+from rocmimg.cli.terminal import say, show_json, warn
 
 if TYPE_CHECKING:
     from rocmimg.guard import Sealed, Unsealed

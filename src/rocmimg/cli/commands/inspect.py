@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rocmimg.cli import flags
-from rocmimg.cli.terminal import TerminalProgress, say, show_json, show_table
+from rocmimg.cli.progress import TerminalProgress
+from rocmimg.cli.terminal import say, show_json, show_table
 
 if TYPE_CHECKING:
     from rocmimg.image.inventory import Inventory

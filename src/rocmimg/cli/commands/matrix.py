@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from rocmimg.cli import flags
-from rocmimg.cli.terminal import TerminalProgress, show_json, show_yaml
+from rocmimg.cli.progress import TerminalProgress
+from rocmimg.cli.terminal import show_json, show_yaml
 
 
 @click.command()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import click
 
 from rocmimg.cli import flags
-from rocmimg.cli.terminal import TerminalProgress, say, show_json
+from rocmimg.cli.progress import TerminalProgress
+from rocmimg.cli.terminal import say, show_json
 
 
 @click.command()

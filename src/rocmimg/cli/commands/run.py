@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from rocmimg.cli import flags
-from rocmimg.cli.terminal import TerminalProgress, note, say, warn
+from rocmimg.cli.progress import TerminalProgress
+from rocmimg.cli.terminal import note, say, warn
 
 
 @click.command()
