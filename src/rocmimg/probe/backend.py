@@ -33,11 +33,12 @@ def call_hook(
     system: Mapping[str, Any],
     tools: Path,
     env: Mapping[str, str],
+    log: IO[bytes] | None = None,
 ) -> None:
     """Call one hook of a project's build backend, which leaves its result in `output`.
 
     `system` names the backend. `tools` holds the locked build requirements, which never enter the
-    image.
+    image. What it prints goes to `log`, or else to standard error.
     """
     output.mkdir(parents=True, exist_ok=True)
     env = dict(env)
@@ -45,7 +46,7 @@ def call_hook(
     _put_first(env, "PATH", tools / "bin")
     backend_path = [str(project / entry) for entry in system["backend_path"]]
     command = [sys.executable, "-c", CALL_HOOK, hook, str(output), system["backend"], *backend_path]
-    subprocess.run(command, cwd=project, env=env, check=True, stdout=sys.stderr)
+    subprocess.run(command, cwd=project, env=env, check=True, stdout=log or sys.stderr, stderr=log)
 
 
 def _put_first(env: dict[str, str], search_path: str, folder: Path) -> None:

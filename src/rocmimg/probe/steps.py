@@ -5,6 +5,7 @@ Nothing is resolved here.
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import json
 import os
@@ -15,9 +16,10 @@ import tarfile
 import tempfile
 import zipfile
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from email.parser import HeaderParser
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 from . import seal
 from .backend import built_metadata, call_hook
@@ -86,6 +88,8 @@ def open_shell(folder: Path, arguments: list[str]) -> NoReturn:
     for action in spec["actions"]:
         if action["do"] == "build":
             env |= action["with"]["package"]["env"]
+        for build in action["with"].get("builds", ()):
+            env |= build["package"]["env"]
     os.execvpe("bash", ["bash", *arguments], env)
 
 
@@ -226,6 +230,7 @@ class StepActions:
         tools: str,
         output: str,
         editable: bool = False,
+        log: IO[bytes] | None = None,
     ) -> None:
         """Build a wheel from a folder or an archive, and hold it to what the plan was told."""
         hook = "build_editable" if editable else "build_wheel"
@@ -236,10 +241,26 @@ class StepActions:
                 root = _extract(root, Path(scratch))
             project = root / package["subdirectory"]
             env = self.env | package["env"]
-            call_hook(hook, project, wheel_folder, package["system"], Path(tools), env)
+            call_hook(hook, project, wheel_folder, package["system"], Path(tools), env, log)
         _require_planned_wheel(wheel_folder, package["name"], package["version"])
         if editable:
             (wheel_folder / CHECKOUT_NOTE).write_text(project.resolve().as_uri(), "utf-8")
+
+    def build_side_by_side(self, builds: list[dict[str, Any]]) -> None:
+        """Do several builds at once, and print each one's output whole, up to a failure."""
+        with contextlib.ExitStack() as stack:
+            logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in builds]
+            pool = stack.enter_context(ThreadPoolExecutor(usable_cpus()))
+            started = [
+                pool.submit(self.build, **arguments, log=log)
+                for arguments, log in zip(builds, logs, strict=True)
+            ]
+            for future, log in zip(started, logs, strict=True):
+                wait([future])
+                log.seek(0)
+                shutil.copyfileobj(log, sys.stderr.buffer)
+                sys.stderr.flush()
+                future.result()
 
     def install_wheels(self, folders: list[str]) -> None:
         """Install the wheel that `build` left in each of these folders."""

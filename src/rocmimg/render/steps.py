@@ -239,16 +239,21 @@ class Steps:
             return step
         step.env = self._compiler_env()
         step.mounts.append((self.project_tools.stage, TOOLS))
-        for name, package in local.items():
-            step.do(
-                "build",
+        builds = [
+            {
                 # Without a version, so that a new one in the project is not a mismatch.
-                package=_for_the_probe(replace(package, version=None)),
-                editable=True,
-                source=root,
-                tools=f"{MOUNTED}{TOOLS}/{name}",
-                output=f"{SCRATCH}/{name}",
-            )
+                "package": _for_the_probe(replace(package, version=None)),
+                "editable": True,
+                "source": root,
+                "tools": f"{MOUNTED}{TOOLS}/{name}",
+                "output": f"{SCRATCH}/{name}",
+            }
+            for name, package in local.items()
+        ]
+        if len(builds) == 1:
+            step.do("build", **builds[0])
+        else:
+            step.do("build_side_by_side", builds=builds)
         step.do("install_wheels", folders=[f"{SCRATCH}/{name}" for name in local])
         step.do("delete", paths=[SCRATCH])
         return step
