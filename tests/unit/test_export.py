@@ -221,6 +221,7 @@ SMOKE = {"command": (), "smoke": {"command": "train", "gpus": 8}}
         ("slurm", ["-eA B=1"], {}, 2, "variable named 'A B'"),
         ("slurm", ["-v/data"], {}, 2, "is not SOURCE:/TARGET"),
         ("slurm", ["--runtime=podman", "--image-file=a.sif"], {}, 2, "Podman cannot run"),
+        ("kuberay", ["--gpu-resource=amd.com/gpu=2"], {}, 2, "takes a name and no count"),
         ("kuberay", ["--rdma-resource=hca"], {}, 2, "not the name of a device resource"),
         ("kuberay", ["--rdma-resource=rdma/hca", "--no-rdma"], {}, 2, "contradict"),
         ("kuberay", ["--node-selector=pool"], {}, 2, "is not LABEL=VALUE"),

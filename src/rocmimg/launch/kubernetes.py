@@ -114,6 +114,8 @@ def _variables(description: Description, options: KubernetesOptions) -> list[Man
 
 def _resources(description: Description, options: KubernetesOptions) -> Manifest:
     gpu_resource, _ = _parse_resource(options.gpu_resource)
+    if gpu_resource != options.gpu_resource:
+        raise InputError("--gpu-resource takes a name and no count", "Give the count with --gpus.")
     limits = {gpu_resource: description.size.gpus}
     if options.rdma_resource:
         name, count = _parse_resource(options.rdma_resource)
