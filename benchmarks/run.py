@@ -19,7 +19,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 import rocmimg
-from benchmarks import scaling, slimming, stacks
+from benchmarks import large_base, scaling, slimming, stacks
 from tests.standin.images import tag
 from tests.support.containers import CA_BUNDLE, derive, docker, execute, inspect, new_tag
 from tests.support.system import HOME, say
@@ -73,6 +73,28 @@ def new_bytes(before, image):
     return sum([size for size in map(int, after) if size][:changed])
 
 
+def edit_to_running(stack, image, env, samples):
+    """An edit, and then a container that must see it, beside a container that only starts."""
+    edited = stack.edited["ours"]
+    inside = f"{stack.name}/__init__.py"
+    mounted = [
+        ROCMIMG,
+        "run",
+        image,
+        "--gpus=none",
+        "--network=none",
+        f"--source={edited.parents[1]}",
+    ]
+    execute(*mounted, "--", "true", env=env)  # the first run unpacks what the build generated
+    for _ in range(5):
+        mark = os.urandom(6).hex()
+        with edited.open("a") as file:
+            file.write(f"# {mark}\n")
+        samples["ours running"].append(timed(*mounted, "--", "grep", mark, inside, env=env)[0])
+        plain = ["docker", "run", "--rm", "--network=none", image, "grep", "#", inside]
+        samples["docker run"].append(timed(*plain)[0])
+
+
 def one_round(stack, folder, samples):
     """A variable in the base makes it new to every cache, so each builder starts cold."""
     nonce = os.urandom(6).hex()
@@ -112,6 +134,8 @@ def one_round(stack, folder, samples):
         samples[f"{who} new bytes"].append(new_bytes(before, made[-1]))
         if who != "A":
             build(who, "unchanged")
+        if who == "ours":
+            edit_to_running(stack, made[-1], env, samples)
 
     tools = stack.contexts["B"] / "tools"
     uv = [
@@ -137,53 +161,28 @@ def one_round(stack, folder, samples):
     shutil.rmtree(env["ROCMIMG_CACHE_DIR"])
 
 
-def row(measure, ours, limit, basis, unit="s"):
+def row(measure, ours, other, theirs, limit, unit="s"):
     verdict = "met" if ours <= limit else "missed"
-    print(
-        f"| {measure} | {ours:.2f} {unit} | {basis} | {ours / limit:.2f} | {verdict} |", flush=True
-    )
+    figures = f"{ours:.2f} {unit} | {other}: {theirs:.2f} {unit} | {limit:.2f} {unit}"
+    print(f"| {measure} | {figures} | {verdict} |", flush=True)
 
 
 def report(name, m):
-    row(f"{name}: cold", m["ours cold"], m["A cold"], f"A's {m['A cold']:.2f} s")
-    row(
-        f"{name}: cold, less checks",
-        m["ours cold less checks"],
-        1.25 * m["B cold"],
-        f"1.25 x B's {m['B cold']:.2f} s",
-    )
-    row(
-        f"{name}: edit, less checks",
-        m["ours edit less checks"],
-        m["A edit"] / 20,
-        f"A's {m['A edit']:.2f} s / 20",
-    )
-    row(
-        f"{name}: edit, less checks",
-        m["ours edit less checks"],
-        1.25 * m["B edit"] + 0.5,
-        f"1.25 x B's {m['B edit']:.2f} s + 0.5",
-    )
-    row(f"{name}: edit", m["ours edit"], m["A edit"] / 5, f"A's {m['A edit']:.2f} s / 5")
-    row(
-        f"{name}: new bytes",
-        m["ours new bytes"] / 1e6,
-        m["A new bytes"] / 50e6,
-        f"A's {m['A new bytes'] / 1e6:.0f} MB / 50",
-        "MB",
-    )
-    row(
-        f"{name}: unchanged",
-        m["ours unchanged"],
-        2 * m["B unchanged"] + 0.3,
-        f"2 x B's {m['B unchanged']:.2f} s + 0.3",
-    )
-    row(
-        f"{name}: warm plan",
-        m["ours plan"],
-        1.5 * m["uv compile"] + 0.3,
-        f"1.5 x uv's {m['uv compile']:.2f} s + 0.3",
-    )
+    pip, uv = "pip Dockerfile", "uv Dockerfile"
+    # What is measured, our sample, the other's name and sample, and the limit: a factor and a sum.
+    targets = [
+        ("cold build", "ours cold", pip, "A cold", 0.8, 0),
+        ("cold build, less checks", "ours cold less checks", uv, "B cold", 1.25, 0),
+        ("edit", "ours edit", pip, "A edit", 1 / 8, 0),
+        ("edit, less checks", "ours edit less checks", uv, "B edit", 1.25, 0.5),
+        ("edit to running code", "ours running", "`docker run`", "docker run", 1, 0.5),
+        ("nothing changed", "ours unchanged", uv, "B unchanged", 2, 0.3),
+        ("warm plan", "ours plan", "`uv pip compile`", "uv compile", 1.5, 0.3),
+    ]
+    for measure, ours, other, theirs, factor, more in targets:
+        row(f"{name}: {measure}", m[ours], other, m[theirs], factor * m[theirs] + more)
+    ours, theirs = m["ours new bytes"] / 1e6, m["A new bytes"] / 1e6
+    row(f"{name}: new layers after the edit", ours, pip, theirs, theirs / 50, "MB")
     for measure in ("cold", "edit"):
         steps = {
             key.partition(": ")[2]: value
@@ -199,12 +198,7 @@ def report(name, m):
 def start_up():
     click = median_seconds(sys.executable, "-c", "import click")
     for command in ("--help", "list"):
-        row(
-            f"`{command}`",
-            median_seconds(ROCMIMG, command),
-            4 * click,
-            f"4 x importing click, {click:.3f} s",
-        )
+        row(f"`{command}`", median_seconds(ROCMIMG, command), "importing click", click, 4 * click)
 
 
 def inventories(folder, rounds):
@@ -216,36 +210,42 @@ def inventories(folder, rounds):
     small = median(15_000)
     large = median(150_000)
     huge = median(10, 5_000_000_000)
-    row(
-        "inventory of 150,000 files",
-        large[0],
-        12.5 * small[0],
-        f"linear from 15,000 ({small[0]:.2f} s), within a quarter",
-    )
-    row("its peak memory", large[1] / 1e6, 200, "200 MB", "MB")
-    row("peak memory on a 5 GB library", huge[1] / 1e6, 200, "200 MB", "MB")
+    row("inventory of 150,000 files", large[0], "15,000", small[0], 12.5 * small[0])
+    row("its peak memory", large[1] / 1e6, "15,000", small[1] / 1e6, 200, "MB")
+    row("peak memory on a 5 GB library", huge[1] / 1e6, "15,000 files", small[1] / 1e6, 200, "MB")
+
+
+def tenfold(folder):
+    """Linear, within a quarter."""
+    small, large = (large_base.measure(copies, folder) for copies in (1, 10))
+    for result in (small, large):
+        say(f"{result['bytes'] / 1e9:.1f} GB in {result['files']} files")
+    for what, seconds in large["seconds"].items():
+        once = small["seconds"][what]
+        row(f"tenfold base: {what.lower()}", seconds, "a tenth", once, 12.5 * once)
+    row("tenfold base: peak memory", large["peak"] / 1e6, "a tenth", small["peak"] / 1e6, 300, "MB")
 
 
 def slim(folder, rounds):
     results = [slimming.measure(folder) for _ in range(rounds)]
     m = {key: statistics.median(result[key] for result in results) for key in results[0]}
     copy = m["export and import"]
-    row("slimming", m["slim"], 3 * copy, f"3 x export and import, {copy:.2f} s")
+    row("slimming", m["slim"], "export and import", copy, 3 * copy)
     for what in ("push", "pull"):
         full = m[f"full {what}"]
-        row(f"slim image: {what}", m[f"slim {what}"], full, f"the full image's {full:.2f} s")
+        row(f"slim image: {what}", m[f"slim {what}"], "full image", full, full)
     full = m["full download"] / 1e6
-    row("slim image: download", m["slim download"] / 1e6, full, f"the full {full:.0f} MB", "MB")
+    row("slim image: download", m["slim download"] / 1e6, "full image", full, full, "MB")
 
 
 def main():
-    parts = ["start-up", "inventory", "trl", "skyrl", "slim"]
+    parts = ["start-up", "inventory", "tenfold", "trl", "skyrl", "slim"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", action="append", choices=parts)
     options = parser.parse_args()
     compileall.compile_dir(Path(rocmimg.__file__).parent, quiet=1)  # as an installation does
-    print("| Measure | rocmimg | Limit | Ratio to the limit | Target |\n|---|---|---|---|---|")
+    print("| Measure | rocmimg | Compared with | Limit | Target |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=HOME) as scratch:
         folder = Path(scratch)
         os.environ |= {"ROCMIMG_CACHE_DIR": str(folder / "cache"), "RES_OPTIONS": RESOLVER_OPTIONS}
@@ -254,6 +254,8 @@ def main():
                 start_up()
             elif part == "inventory":
                 inventories(folder, options.rounds)
+            elif part == "tenfold":
+                tenfold(folder)
             elif part == "slim":
                 slim(folder, options.rounds)
             else:
