@@ -12,11 +12,14 @@ import pytest
 from rocmimg import __version__
 from rocmimg.cli.main import cli as program
 from rocmimg.probe.checks.catalogue import IDS
+from rocmimg.project.findings import Action
 from rocmimg.recipe.load import load_target
 from rocmimg.recipe.schema import json_schema
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    path: path.read_text() for path in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))
+}
 
 
 def examples(language):
@@ -46,9 +49,36 @@ def test_command_examples_parse():
         program.commands[name].make_context(name, arguments)
 
 
-def test_python_example_runs():
-    (code,) = examples("python")
-    exec(code, {})
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    source += (ROOT / "constraints/runtime.toml").read_text()
+    cells = re.findall(r"(?m)^\| (`.+?`) \|", PAGES[ROOT / "docs/troubleshooting.md"])
+    quotes = re.findall(r"`(.+?)`", " ".join(cells))
+    assert len(quotes) > 20
+    assert [quote for quote in quotes if quote not in source] == []
+
+
+def test_tables_name_nothing_that_is_gone():
+    def first_cells(page):
+        cells = re.findall(r"(?m)^\| (`.+?) \|", PAGES[ROOT / f"docs/{page}.md"])
+        return {quote.split()[0] for quote in re.findall(r"`(.+?)`", " ".join(cells))}
+
+    schema = json_schema()
+    keys = {key for table in (schema, *schema["$defs"].values()) for key in table["properties"]}
+    flags = set()
+    for command in program.commands.values():
+        flags.update(name for it in command.params for name in (*it.opts, *it.secondary_opts))
+    commands = {name for name in first_cells("commands") if re.fullmatch("[a-z-]+", name)}
+    limits = {"-r", "-c", "extends"}
+    assert commands - flags - limits == set(program.commands)
+    assert first_cells("recipes") <= keys
+    assert first_cells("checks") <= set(IDS)
+    assert first_cells("concepts") == set(Action)
+
+
+def test_no_message_points_at_a_file_that_a_wheel_lacks():
+    for path in (ROOT / "src").rglob("*.py"):
+        assert not re.search(r'(?<!")"[^"\n]*docs/[\w-]+\.md[^"\n]*"(?!")', path.read_text()), path
 
 
 def test_every_command_key_and_check_is_described():

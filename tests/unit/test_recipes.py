@@ -198,11 +198,11 @@ def test_recipes_are_short_and_the_source_names_no_stack():
     assert [path for path in (ROOT / "src").rglob("*.py") if names.search(path.read_text())] == []
 
 
-def test_readme_and_list_agree_on_how_far_each_stack_was_taken(cli):
-    readme = (ROOT / "README.md").read_text()
+def test_manual_and_list_agree_on_how_far_each_stack_was_taken(cli):
+    page = (ROOT / "docs/tested.md").read_text()
     for line in cli("list").out.splitlines()[1:]:
         name, _, tested, _ = re.split(r"\s{2,}", line)
-        assert re.search(rf"(?m)^\| `{name}` .*\| {tested} \|$", readme)
+        assert re.search(rf"(?m)^\| `{name}` .*\| {tested} \|$", page)
     assert "gpu" not in {
         tomlkit.parse(path.read_text())["tested"] for path in builtin_recipes().values()
     }

@@ -34,7 +34,7 @@ def raise_problems(label: str, problems: Sequence[str]) -> None:
     if problems:
         lines = "".join(f"\n  {problem}" for problem in problems)
         message = f"{label} has {len(problems)} problem(s):{lines}"
-        raise InputError(message, "docs/recipes.md describes every key.")
+        raise InputError(message, "`rocmimg schema` describes every key.")
 
 
 def validated(table: RawTable, label: str) -> Recipe:
