@@ -169,8 +169,10 @@ def pushed(world, tmp_path_factory):
         write_files(folder, project_files("app", requires) | {"rocmimg.toml": recipe})
         skips = ["--skip-check=seal"] if env == "new" else []
         rocmimg("build", folder, *BUILD, *skips, "-t", local := new_tag(), env=world.env)
-        said = rocmimg("push", local, f"--registry={world.registry}/team").out.split()
-        images.append(SimpleNamespace(local=local, digest=said[-1], tag=said[0]))
+        said = rocmimg("push", local, f"--registry={world.registry}/team")
+        assert "@sha256:" not in said.out  # which release 0.1.0 made a list of tags
+        digest = said.err.partition("its digest is ")[2].split()[0]
+        images.append(SimpleNamespace(local=local, digest=digest, tag=said.out.split()[0]))
     docker("rmi", *(name for name in tags() if name.startswith(f"{world.registry}/team")))
     return images
 

@@ -6,7 +6,7 @@ import click
 
 from rocmimg.cli import flags
 from rocmimg.cli.progress import TerminalProgress
-from rocmimg.cli.terminal import say, show_json
+from rocmimg.cli.terminal import note, say, show_json
 
 
 @click.command()
@@ -28,5 +28,7 @@ def push(
         pushed = push_target(target, arch, registry, engine, progress, moving_tag=not no_moving_tag)
     if as_json:
         show_json({"tags": pushed.tags, "digest": pushed.by_digest})
-    else:
-        say("\n".join(filter(None, [*pushed.tags, pushed.by_digest])))
+        return
+    say("\n".join(pushed.tags))
+    if pushed.by_digest:  # on standard error, since scripts read the output as a list of tags
+        note(f"its digest is {pushed.by_digest}")
