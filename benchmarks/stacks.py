@@ -48,7 +48,7 @@ def prepare(name, folder):
         folder,
         name,
         source={"path": "ours/project"},
-        reset=["apt", "rehearsal"],
+        reset=["apt", "shell", "rehearsal"],
         add=[ROUTER, GYM] * (name == "skyrl"),
     )
 
