@@ -5,8 +5,8 @@ import json
 import yaml
 
 from rocmimg.image import labels
-from rocmimg.launch import images
 from rocmimg.policy import load_policy
+from rocmimg.registry import pulling
 from rocmimg.registry.client import RemoteImage
 
 DIGEST = f"sha256:{'ab' * 32}"
@@ -39,7 +39,7 @@ def publish(monkeypatch, run=None, smoke=None, env=None, **changes):
     } | changes
     found = {getattr(labels, key): value for key, value in values.items() if value is not None}
     image = RemoteImage(DIGEST, [1], found, None, env or {}, "/workspace/my_app")
-    monkeypatch.setattr(images, "find_published", lambda *_: image)
+    monkeypatch.setattr(pulling, "find_published", lambda *_: image)
 
 
 #: Flags and [run] tables that between them reach every field of a pod.

@@ -70,14 +70,20 @@ def test_probe_imports_nothing_of_the_hosts():
         ), file
 
 
-def test_importing_the_planner_loads_no_engine_or_registry():
-    code = "import sys, rocmimg.plan.planner; print(*sys.modules)"
+@pytest.mark.parametrize(
+    ("module", "unneeded"),
+    [
+        ("plan.planner", ("rocmimg.engine", "rocmimg.registry")),
+        ("launch.starting", ("rocmimg.registry", "requests")),
+        ("publish.batch", ("rocmimg.registry", "requests")),
+    ],
+)
+def test_importing_a_module_loads_nothing_unneeded(module, unneeded):
+    code = f"import sys, rocmimg.{module}; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
-    assert [
-        name for name in loaded if name.startswith(("rocmimg.engine", "rocmimg.registry"))
-    ] == []
+    assert [name for name in loaded if name.startswith(unneeded)] == []
 
 
 def test_architecture_page_lists_the_layers_in_order():

@@ -112,6 +112,8 @@ class Inventory:
 
     def without(self, names: Collection[str]) -> Inventory:
         """Return the inventory as it will be once these distributions are uninstalled."""
+        if self.distributions.keys().isdisjoint(names):
+            return self  # which keeps what has been worked out about it
         remaining = {name: dist for name, dist in self.distributions.items() if name not in names}
         return replace(self, distributions=remaining)
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from rocmimg.engine import Engine
 from rocmimg.errors import InputError, RefusedError, did_you_mean
@@ -21,10 +22,12 @@ from rocmimg.policy import load_policy
 from rocmimg.progress import Progress
 from rocmimg.recipe.load import load_target
 from rocmimg.recipe.model import Run, Smoke
-from rocmimg.registry.client import RemoteImage
-from rocmimg.registry.pulling import find_published, pull_published
 from rocmimg.system.formats import refuse_newer
 from rocmimg.system.resources import builtin_recipes
+
+# The registry's client is slow to import, and starting an image that is here does without it.
+if TYPE_CHECKING:
+    from rocmimg.registry.client import RemoteImage
 
 #: A name with no registry, tag or digest.
 _BARE_NAME = re.compile(r"[a-z0-9._-]+")
@@ -194,6 +197,8 @@ def find_image(
         raise _no_such_image(wanted, stack, arch)
     if not pull:
         return FoundImage(name, None)
+    from rocmimg.registry.pulling import pull_published
+
     pulled = pull_published(engine, reference, progress)
     return FoundImage(name, engine.require(str(pulled)))
 
@@ -230,6 +235,8 @@ def _no_such_image(wanted: Wanted, stack: str | None, arch: str | None) -> Input
 
 def require_published(name: str, progress: Progress) -> RemoteImage:
     """Look an image up in its registry, refusing one that other machines could not pull."""
+    from rocmimg.registry.pulling import find_published
+
     reference = Reference.parse(name)
     if reference.is_local:
         hint = "Publish it with `rocmimg push`, and give that name."
