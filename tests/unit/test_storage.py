@@ -1,6 +1,5 @@
 """Archives, source trees, contexts and caches: nothing escapes, goes stale or is lost."""
 
-import datetime
 import errno
 import io
 import json
@@ -12,22 +11,12 @@ from pathlib import Path
 import pytest
 
 from rocmimg.errors import InputError
-from rocmimg.image.inventory import Inventory
-from rocmimg.image.report import Report
-from rocmimg.launch.images import Launch
-from rocmimg.plan.answers import problem_digest
-from rocmimg.plan.lock import read_lock
-from rocmimg.plan.problem import Problem
-from rocmimg.project.metadata import Metadata
-from rocmimg.recipe.load import load_target
 from rocmimg.render.context import synchronise
 from rocmimg.sources import archives
 from rocmimg.sources.tree import Tree
 from rocmimg.system import storage
 from tests.support.packages import write_files
 from tests.support.repositories import commit, git
-
-FORMATS = Path(__file__).parents[1] / "formats"
 
 
 def tar_of(path, *members):
@@ -155,49 +144,3 @@ def test_clearing_the_cache_spares_its_neighbours(cli, tmp_path, monkeypatch):
     assert json.loads(cli("cache", "--json").out)["bytes"] == {"logs": 5}
     assert json.loads(cli("cache", "clear", "--json").out)["bytes"] == {}
     assert (tmp_path / "logs/theirs").exists()
-
-
-def stored(name):
-    return json.loads((FORMATS / "1" / name).read_text())
-
-
-def test_format_1_opens_whole():
-    assert json.loads(read_lock(FORMATS / "1/lock.json").dumps()) == stored("lock.json")
-    assert Report.from_json(stored("report.json")).to_json() == stored("report.json")
-    inventory = Inventory.from_json(stored("inventory.json")).to_json()
-    assert inventory.pop("kernel_data") == {}  # release 0.1.0 did not look for any
-    assert inventory == {key: stored("inventory.json")[key] for key in inventory}
-    launch = Launch.from_labels(stored("labels.json"))
-    assert (launch.name, launch.arch, launch.run.shm_size, launch.smoke.gpus) == (
-        "trl",
-        "gfx942",
-        "16g",
-        1,
-    )
-    assert len(load_target(str(FORMATS / "1/rocmimg.toml")).for_arch("gfx942").components) == 2
-
-
-def test_newer_formats_are_refused(tmp_path):
-    write_files(tmp_path, {"new.lock": '{"format": 2}', "cut.lock": '{"format": 1, "na'})
-    readers = [
-        lambda: read_lock(tmp_path / "new.lock"),
-        lambda: Report.from_json({"format": 2}),
-        lambda: Inventory.from_json({"format": 2}),
-        lambda: Launch.from_labels({"io.rocmimg.format": "2"}),
-    ]
-    for read in readers:
-        with pytest.raises(InputError, match="has format 2, and this rocmimg reads up to 1"):
-            read()
-    with pytest.raises(InputError, match="is not a lock"):
-        read_lock(tmp_path / "cut.lock")
-
-
-def test_hash_of_a_locks_inputs_is_that_of_format_1():
-    stubs = [Metadata("torch", "2.10.0+base", ["sympy"])]
-    problem = Problem(
-        ["a>=1"], stubs=stubs, leaves=["nixl", "b"], exclude_newer=datetime.date(2026, 7, 22)
-    )
-    assert (
-        problem_digest(["target"], problem)
-        == "721bf5df724ce8bad8779e47f0108e6c38cfcd834fd7282c70699794b0079b36"
-    )

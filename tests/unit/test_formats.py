@@ -1,0 +1,93 @@
+"""What a release stored opens whole. tests/formats holds real samples of each."""
+
+import datetime
+import json
+from pathlib import Path
+
+import pytest
+import tomllib
+
+from rocmimg.errors import InputError
+from rocmimg.image import labels
+from rocmimg.image.inventory import Inventory
+from rocmimg.image.report import Report
+from rocmimg.image.source_record import SourceRecord
+from rocmimg.image.stored_base import read_stored_base
+from rocmimg.launch.images import Launch
+from rocmimg.plan.answers import problem_digest
+from rocmimg.plan.lock import read_lock, read_record
+from rocmimg.plan.problem import Problem
+from rocmimg.project.metadata import Metadata
+from rocmimg.recipe.load import load_target
+from rocmimg.slim.changes import Changes
+from tests.support.packages import write_files
+
+FORMATS = Path(__file__).parents[1] / "formats"
+
+
+def stored(name, folder="1"):
+    return json.loads((FORMATS / folder / name).read_text())
+
+
+def test_format_1_opens_whole():
+    assert json.loads(read_lock(FORMATS / "1/lock.json").dumps()) == stored("lock.json")
+    assert Report.from_json(stored("report.json")).to_json() == stored("report.json")
+    inventory = Inventory.from_json(stored("inventory.json")).to_json()
+    assert inventory.pop("kernel_data") == {}  # release 0.1.0 did not look for any
+    assert inventory == {key: stored("inventory.json")[key] for key in inventory}
+    launch = Launch.from_labels(stored("labels.json"))
+    assert (launch.name, launch.arch, launch.run.shm_size, launch.smoke.gpus) == (
+        "trl",
+        "gfx942",
+        "16g",
+        1,
+    )
+    assert len(load_target(str(FORMATS / "1/rocmimg.toml")).for_arch("gfx942").components) == 2
+
+
+def test_what_release_0_2_0_stored_opens_whole():
+    def sample(name):
+        return stored(name, "0.2.0")
+
+    folder = FORMATS / "0.2.0"
+    lock = folder / "lock.json"
+    assert json.loads(read_lock(lock).dumps(read_record(lock))) == sample("lock.json")
+    assert json.loads(read_stored_base(folder / "base.json").dumps()) == sample("base.json")
+    assert Report.from_json(sample("report.json")).to_json() == sample("report.json")
+    for model, name in ((SourceRecord, "source.json"), (Changes, "slim.json")):
+        assert model.model_validate(sample(name)).model_dump() == sample(name)
+    assert Launch.from_labels(sample("labels.json")).smoke.command == "true"
+    assert sample("labels.json")[labels.SLIM] == "gfx942"
+
+    recipe = load_target(str(folder / "rocmimg.toml")).for_arch("gfx942")
+    read = recipe.model_dump(by_alias=True)
+    written = tomllib.loads((folder / "rocmimg.toml").read_text())
+    for key in written.keys() - {"source", "base", "components"}:
+        assert read[key] == written[key], key
+
+
+def test_newer_formats_are_refused(tmp_path):
+    write_files(tmp_path, {"new.lock": '{"format": 2}', "cut.lock": '{"format": 1, "na'})
+    readers = [
+        lambda: read_lock(tmp_path / "new.lock"),
+        lambda: read_stored_base(tmp_path / "new.lock"),
+        lambda: Report.from_json({"format": 2}),
+        lambda: Inventory.from_json({"format": 2}),
+        lambda: Launch.from_labels({"io.rocmimg.format": "2"}),
+    ]
+    for read in readers:
+        with pytest.raises(InputError, match="has format 2, and this rocmimg reads up to 1"):
+            read()
+    with pytest.raises(InputError, match="is not a lock"):
+        read_lock(tmp_path / "cut.lock")
+
+
+def test_hash_of_a_locks_inputs_is_that_of_format_1():
+    stubs = [Metadata("torch", "2.10.0+base", ["sympy"])]
+    problem = Problem(
+        ["a>=1"], stubs=stubs, leaves=["nixl", "b"], exclude_newer=datetime.date(2026, 7, 22)
+    )
+    assert (
+        problem_digest(["target"], problem)
+        == "721bf5df724ce8bad8779e47f0108e6c38cfcd834fd7282c70699794b0079b36"
+    )
