@@ -35,6 +35,7 @@ DOCUMENTED_API = [
     "rocmimg.build.job:Job",
     "rocmimg.build.job:Job.build",
     "rocmimg.build.options:Options",
+    "rocmimg.engine:find_engine",
     "rocmimg.errors:RocmimgError",
     "rocmimg.progress:Progress.output",
     "rocmimg.progress:Progress.step",
@@ -167,6 +168,8 @@ def json_facts(folder, index):
             document["bytes"] = bool(
                 document["bytes"]
             )  # its keys name our own folders, which may change
+        if label == "slim":  # its keys are the base's paths
+            document["rewritten"] = list(document["rewritten"].values())
         facts.update({f"{label} exits with {ran.status}", *_shape(label, document)})
 
     index.wheel("small", "1.0")
@@ -189,6 +192,9 @@ def json_facts(folder, index):
     note("refused build", "build", project, "--arch=gfx90a", "--json")
     note("verify", "verify", image, "--json")
     note("failed verify", "verify", image, "--import=absent", "--json")
+    note("size", "inspect", base, "--size", "--json")
+    note("slim", "slim", base, "--arch=gfx942", "-t", new_tag(), "--json")
+    note("diff", "diff", project / "released-gfx942.lock", image, "--json")
     with real_registry(folder / "registry") as host:
         published = ["released", "--arch=gfx942", f"--registry={host}", "--json"]
         note("push", "push", image, *published[2:])
