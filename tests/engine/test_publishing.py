@@ -144,9 +144,12 @@ def listed_tags(team):
     return rocmimg("tags", "one", "--registry", team.registry, "--json", env=team.env).json["tags"]
 
 
-def test_tags_lists_what_the_registry_has(team):
-    in_registry = team.crane("ls", f"{team.registry}/one").out.split()
-    assert [entry["tag"] for entry in listed_tags(team)] == sorted(in_registry)
+def test_tags_lists_the_registrys_images_and_not_their_attachments(team):
+    in_registry = set(team.crane("ls", f"{team.registry}/one").out.split())
+    listed = listed_tags(team)
+    attachments = {entry["digest"].replace(":", "-") for entry in listed}
+    assert attachments < in_registry
+    assert [entry["tag"] for entry in listed] == sorted(in_registry - attachments)
 
 
 def test_tags_describes_an_image_without_downloading_a_layer(team):
