@@ -19,6 +19,8 @@ ROCM = f"{LIBRARIES}/lib{{amdhip,hip,hsa,roc}}* {LIBRARIES}/hipblaslt"
 HIPCC = "hipcc -fPIC -I/opt/python/include/python3.12 --offload-arch=gfx1100"
 KEPT = "gfx1100"
 GONE = "gfx90a"
+#: The engine may be a developer's own, so images by other names are never removed.
+OWN_NAMES = ("localhost/rocmimg-test:", "localhost/rocmimg-slim:")
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +75,8 @@ def user(request, fat):
                 subprocess.run([user.launcher, user.program, "load"], stdin=save.stdout, check=True)
 
         def names():
-            return set(user.call("images", "--format={{.Repository}}:{{.Tag}}").split())
+            listed = user.call("images", "--format={{.Repository}}:{{.Tag}}").split()
+            return {name for name in listed if name.startswith(OWN_NAMES)}
 
         earlier = names() - ({fat} if user.name != "docker" else set())
         yield user
@@ -92,6 +95,16 @@ def test_rocm_shrinks_by_seven_tenths(user, slim, before):
     size = oracles(user, slim, f"size {ROCM}")
     print(f"{user.name}, {KEPT}: {before[1] / 1e6:.0f} MB to {size / 1e6:.0f} MB")
     assert size <= 0.3 * before[1]
+
+
+def test_rocm_shrinks_for_an_instinct_arch_too(fat, before, tmp_path):
+    """Debian builds for no Instinct newer than the MI200."""
+    docker = EngineUser("docker", tmp_path)
+    docker.rocmimg("slim", fat, f"--arch={GONE}", "-t", name := new_tag())
+    size = oracles(docker, name, f"size {ROCM}")
+    docker.call("rmi", name)
+    print(f"{GONE}: {before[1] / 1e6:.0f} MB to {size / 1e6:.0f} MB")
+    assert size <= 0.4 * before[1]
 
 
 def test_rocms_own_tools_find_the_kept_code_and_no_other(user, slim, before):
