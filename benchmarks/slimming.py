@@ -1,11 +1,13 @@
 """Slimming beside the engine's own export and import, and what it does to a push and a pull."""
 
+import contextlib
+import io
 import json
 import os
 import time
 
 from tests.standin import real_rocm
-from tests.support.containers import ROCMIMG, derive, docker, execute, new_tag, tags
+from tests.support.containers import ROCMIMG, derive, docker, execute, new_tag
 from tests.support.registry import real_registry
 
 ARCH = "gfx1100"
@@ -32,7 +34,6 @@ def _push_and_pull(image, name, folder):
 def measure(folder):
     """One round. Returns seconds and bytes, by name."""
     results = {}
-    before = tags()
     base = derive(real_rocm.ensure(), f"ENV BENCH={os.urandom(6).hex()}")
     container = docker("create", base)
     copy = f"docker export {container} | docker import - {(flat := new_tag())}"
@@ -41,8 +42,9 @@ def measure(folder):
     results["slim"] = _seconds(*ROCMIMG, "slim", base, f"--arch={ARCH}", "-t", slim := new_tag())
     for kind, image in (("full", flat), ("slim", slim)):
         store = folder / f"registry-{os.urandom(3).hex()}"
-        with real_registry(store) as registry:
+        # The registry prints its log when it stops, which would land in the table.
+        with contextlib.redirect_stdout(io.StringIO()), real_registry(store) as registry:
             for what, value in _push_and_pull(image, f"{registry}/{kind}", store).items():
                 results[f"{kind} {what}"] = value
-    docker("rmi", *(tags() - before - {real_rocm.ensure()}))
+    docker("rmi", base)
     return results
