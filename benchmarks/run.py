@@ -220,10 +220,11 @@ def tenfold(folder):
     small, large = (large_base.measure(copies, folder) for copies in (1, 10))
     for result in (small, large):
         say(f"{result['bytes'] / 1e9:.1f} GB in {result['files']} files")
+    growth = large["bytes"] / small["bytes"]
     for what, seconds in large["seconds"].items():
         once = small["seconds"][what]
-        row(f"tenfold base: {what.lower()}", seconds, "a tenth", once, 12.5 * once)
-    row("tenfold base: peak memory", large["peak"] / 1e6, "a tenth", small["peak"] / 1e6, 300, "MB")
+        row(f"ten copies: {what.lower()}", seconds, "one copy", once, 1.25 * growth * once)
+    row("ten copies: peak memory", large["peak"] / 1e6, "one copy", small["peak"] / 1e6, 300, "MB")
 
 
 def slim(folder, rounds):
