@@ -161,8 +161,17 @@ class TestOpenrlhf(StackWithSmoke):
     stack = "openrlhf"
     trainers = ("openrlhf.cli.train_ppo_ray", "openrlhf.trainer.ray.ppo_actor")
 
+    def test_smoke_does_not_wait_for_gpus_that_ray_lacks(self, built):
+        ran = run_smoke(built.tag)
+        assert ran.status == 1
+        assert "Ray sees 0 GPUs" in ran.err
+
     def test_smoke_command_parses_and_reaches_ray(self, built):
-        code = "import ray, sys; ray.init = lambda **_: sys.exit(42)"
+        """Only the trainer passes a runtime_env; the count of GPUs before it does not."""
+        code = (
+            "import ray, sys; ray.cluster_resources = lambda: {'GPU': 2}; "
+            "ray.init = lambda **options: 'runtime_env' in options and sys.exit(42)"
+        )
         hook = f"echo {shlex.quote(code)} > /tmp/sitecustomize.py; export PYTHONPATH=/tmp"
         shell(built.tag, f"{hook}\n{built.recipe.smoke.command}", status=42)
 
