@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import tomlkit
 from packaging.version import Version
 
 from rocmimg.image.base import Base
@@ -125,18 +124,19 @@ def test_plans_without_cuda_and_renders(planned, tmp_path, stack, arch):
         plan, Base(plan.recipe.base, image, None), Uv(HostSettings(), plan.inventory), {"a": "b"}
     ).files
     assert f'PYTORCH_ROCM_ARCH="{arch}"' in files["Dockerfile"].decode()
-    assert (b"rocmimg-unset.pth" in files["steps/seal/step.json"]) == (stack in ("miles", "vime"))
+    unsets_a_variable = b"rocmimg-unset.pth" in files["steps/seal/step.json"]
+    assert unsets_a_variable == (stack in ("miles", "slime", "vime"))
 
 
 def skyrl(plan):
     dropped = [row for row in plan.findings if (row.action, row.name) == ("dropped", "vllm")]
-    assert "the base provides 0.23.0+rocm723" in [row.reason for row in dropped]
+    assert "the base provides 0.26.0+rocm723" in [row.reason for row in dropped]
     assert [row for row in dropped if row.warning] == []
     assert list(plan.needs.local) == ["skyrl", "skyrl-gym"]
     assert {"uv", "zstandard", "pybase64"} <= set(plan.versions)
     assert Version(plan.versions["tinker"]) > Version("0.16.1")
-    # Only the test replaces the router; the project's own source for it is the fork's wheel.
-    assert "vllm-router" not in str(tomlkit.parse(builtin_recipes()["skyrl"].read_text()))
+    # Only the test takes the index's router; the recipe names the fork's wheel.
+    assert "vllm-router @ https://github.com/" in builtin_recipes()["skyrl"].read_text()
 
 
 def astraflow(plan):
@@ -166,5 +166,6 @@ WHAT_MUST_HOLD = {
     "trl": trl,
     "trl-dev": trl,
     "miles": megatron,
+    "slime": megatron,
     "vime": megatron,
 }
