@@ -22,7 +22,8 @@ PYTHONPATH=/tmp/hook uv run --active --no-sync --extra tinker --extra fsdp -m la
 
 def test_skyrl(tmp_path):
     images.ensure("vllm")
-    recipe = skyrl_from_its_sdist(tmp_path, reset=["apt"])
+    # The rehearsal starts the examples, which the sdist leaves out.
+    recipe = skyrl_from_its_sdist(tmp_path, reset=["apt", "rehearsal"])
     image = new_tag()
     flags = ["--arch=gfx942", f"--base={images.tag('vllm')}", "--network=host", "--json"]
     checks = rocmimg("build", recipe, "-t", image, *flags, *SKIP_STACK_CHECKS).checks
