@@ -126,6 +126,12 @@ def test_render_leaves_a_folder_behind_a_link_as_it_was(project, tmp_path):
     assert disk.stat().st_mode & 0o7777 == 0o2770
 
 
+def test_step_title_counts_one_package_in_the_singular(project, tmp_path):
+    project.run("render", "-o", tmp_path / "context")
+    step = json.loads((tmp_path / "context/steps/dependencies/step.json").read_text())
+    assert step["title"] == "Installing 1 locked package"
+
+
 def test_no_answer_depends_on_what_was_asked_before(project):
     def rendered(ask_first):
         job = Job(load_target(str(project.folder)), "gfx942", Options(registry="registry.invalid"))

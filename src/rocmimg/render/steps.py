@@ -127,7 +127,8 @@ class Steps:
     def _dependencies(self) -> Iterator[Step]:
         locked = self._plan.lock.resolution.packages
         if wheels := [package for package in locked if package.kind == "wheel"]:
-            step = self._step("dependencies", f"Installing {len(wheels)} locked packages")
+            noun = "package" if len(wheels) == 1 else "packages"
+            step = self._step("dependencies", f"Installing {len(wheels)} locked {noun}")
             step.install(wheels)
             yield step
 
