@@ -1,6 +1,7 @@
 """A build that does not succeed leaves nothing behind, and harms nothing."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -9,6 +10,7 @@ import pytest
 
 from tests.standin import tiny
 from tests.support.containers import ROCMIMG, containers, derive, inspect, shell, tags
+from tests.support.packages import write_files
 from tests.support.repositories import commit, git
 
 ENGINES = ["docker", "podman"]
@@ -41,6 +43,28 @@ def test_failed_step_leaves_no_tag_or_container_and_shows_the_cause(app, engine)
     assert "| the compiler is on fire" in ran.err
     with open(ran.err.rpartition("The full log is ")[2].strip().removesuffix(".")) as log:
         assert "the compiler is on fire" in log.read()
+
+
+def test_containers_that_podman_forgets_are_removed_and_no_others(app, tmp_path):
+    """Podman forgets some only now and then, so this one is told to keep them all."""
+    forgetful = f"""#!/bin/bash
+if [ "$1" = build ]; then set -- "${{@/#--force-rm/--force-rm=false}}" --rm=false; fi
+exec {shutil.which("podman")} "$@"
+"""
+    (write_files(tmp_path, {"bin/podman": forgetful}) / "bin/podman").chmod(0o755)
+    env = os.environ | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
+    theirs = write_files(tmp_path / "theirs", {"Dockerfile": "FROM scratch\nCOPY Dockerfile /"})
+    base = derive(tiny.TAG, f"LABEL test={os.urandom(4).hex()}", engine="podman")
+    project = app(base=base, on_build="raise SystemExit(3)")
+    earlier = containers("podman")
+    subprocess.run(["podman", "build", "--force-rm=false", "--rm=false", theirs], check=True)
+    before = containers("podman")
+    try:
+        assert before > earlier
+        project.build("--engine=podman", status=1, env=env)
+        assert containers("podman") == before
+    finally:
+        subprocess.run(["podman", "rm", "--force", *containers("podman") - earlier], check=True)
 
 
 def test_failed_check_keeps_the_old_tag_and_the_next_build_works(app):

@@ -26,6 +26,8 @@ from rocmimg.system import process, selinux, storage
 #: those of the layer that it was made from.
 _LAYER_ID_DIGITS = 11
 _FINISHED_LAYER = re.compile(rf"--> (?:Using cache )?([0-9a-f]{{{_LAYER_ID_DIGITS}}})")
+#: When Podman prints this, the container of the one stage that starts from scratch exists.
+_IN_SCRATCH_STAGE = re.compile(r"STEP \d+/\d+: COPY installer /installer$")
 #: How long to go on killing steps. It leaves time for a Ctrl-C before the build itself is killed.
 _SECONDS_TO_FAIL_STEPS = process.SECONDS_TO_CLEAN_UP - 5
 
@@ -62,29 +64,38 @@ class Podman(Engine):
         Podman loses track of the container of a stage that starts just as another stage fails.
         """
         layer_ids: set[str] = set()
+        # A container from scratch is named like any other build's, so it is known by when it came.
+        from_scratch: set[str] = set()
 
-        def note_layer(line: str) -> None:
+        def note_line(line: str) -> None:
             if finished := _FINISHED_LAYER.match(line):
                 layer_ids.add(finished[1])
+            elif _IN_SCRATCH_STAGE.search(line):
+                names = self._working_containers()
+                from_scratch.update(name for name in names if name.startswith("working-container"))
             on_line(line)
+
+        def is_ours(name: str) -> bool:
+            if name in from_scratch or name.startswith("rocmimg-base-"):
+                return True
+            return name[:_LAYER_ID_DIGITS] in layer_ids
 
         with storage.locked(storage.cache_dir("engines") / self.name, shared=True) as lock:
             containers_before = self._working_containers()
             status = 1  # an exception counts as a failure
             try:
-                status = process.stream(command, note_layer, stop=_fail_current_step)
+                status = process.stream(command, note_line, stop=_fail_current_step)
             finally:
                 # Builds can share a layer, so this is only safe while no other one runs.
                 if status and storage.is_sole_holder(lock):
-                    self._remove_lost_containers(containers_before, layer_ids)
+                    self._remove_lost_containers(containers_before, is_ours)
         return status
 
-    def _remove_lost_containers(self, containers_before: set[str], layer_ids: set[str]) -> None:
-        """Remove the new working containers that were made from our base or our layers."""
-        lost = []
-        for name in self._working_containers() - containers_before:
-            if name[:_LAYER_ID_DIGITS] in layer_ids or name.startswith("rocmimg-base-"):
-                lost.append(name)
+    def _remove_lost_containers(
+        self, containers_before: set[str], is_ours: Callable[[str], bool]
+    ) -> None:
+        """Remove the new working containers that were made for our stages."""
+        lost = [name for name in self._working_containers() - containers_before if is_ours(name)]
         if lost:
             process.run([self.program, "rm", "--force", *lost])
 
@@ -94,7 +105,7 @@ class Podman(Engine):
         A remote Podman does not list them, and then there is nothing to be done.
         """
         listing = process.run([self.program, "ps", "--all", "--external", "--format={{.Names}}"])
-        return {name for name in listing.stdout.split() if "-working-container" in name}
+        return {name for name in listing.stdout.split() if "working-container" in name}
 
     def _transfer_flags(self, reference: Reference) -> list[str]:
         if allows_plain_http(reference.registry):
