@@ -39,3 +39,8 @@ class Unrepeated(Progress):
         is_new = text not in self._said
         self._said.add(text)
         return is_new
+
+
+def counted(number: int, noun: str) -> str:
+    """Return "1 package" or "2 packages"."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

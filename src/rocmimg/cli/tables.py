@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from rocmimg.cli.terminal import STATUS_COLOURS, say, show_table, wrapped
 from rocmimg.image.model import readable_size
 from rocmimg.image.report import Report
+from rocmimg.progress import counted
 from rocmimg.project.findings import Action, Finding
 
 if TYPE_CHECKING:
@@ -45,13 +46,9 @@ def _shared_row(action: Action, findings: list[Finding]) -> tuple[Action, str, s
     names = list(dict.fromkeys(finding.name for finding in findings))
     if action is Action.KEPT:
         why = f"not on the list of CUDA-only packages: {', '.join(names)}"
-        return action, _counted(len(names), "requirement"), why
+        return action, counted(len(names), "requirement"), why
     why = "needed, and not in the base; --verbose lists them"
-    return action, _counted(len(names), "package"), why
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+    return action, counted(len(names), "package"), why
 
 
 def show_plan(plan: Plan, base_name: str, verbose: bool) -> None:
@@ -66,7 +63,7 @@ def show_plan(plan: Plan, base_name: str, verbose: bool) -> None:
     if not warnings:
         say("\nNo warnings.")
         return
-    say(f"\n{_counted(len(warnings), 'warning')}:")
+    say(f"\n{counted(len(warnings), 'warning')}:")
     show_table(("what", "why"), [(finding.subject, finding.reason) for finding in warnings])
 
 

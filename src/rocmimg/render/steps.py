@@ -17,6 +17,7 @@ from rocmimg.plan.model import WORKSPACE, Plan
 from rocmimg.plan.packages import Package
 from rocmimg.probe.runtime import RUNTIME
 from rocmimg.probe.seal import IMAGE_STATE
+from rocmimg.progress import counted
 from rocmimg.render.step import PackageOrigins, Step
 from rocmimg.sources.tree import Tree
 
@@ -127,8 +128,8 @@ class Steps:
     def _dependencies(self) -> Iterator[Step]:
         locked = self._plan.lock.resolution.packages
         if wheels := [package for package in locked if package.kind == "wheel"]:
-            noun = "package" if len(wheels) == 1 else "packages"
-            step = self._step("dependencies", f"Installing {len(wheels)} locked {noun}")
+            title = f"Installing {counted(len(wheels), 'locked package')}"
+            step = self._step("dependencies", title)
             step.install(wheels)
             yield step
 
