@@ -9,6 +9,7 @@ from rocmimg.build.options import Options
 from rocmimg.progress import Progress
 from rocmimg.publish import matrix
 from rocmimg.publish.batch import expand
+from rocmimg.sources import tree
 from tests.support.fake_engine import BASE
 from tests.support.packages import project_files, wheel, write_files
 from tests.support.repositories import commit, git
@@ -133,3 +134,17 @@ def test_upgrade_looks_the_bases_tag_up_again(project, engine):
     engine.in_registry[BASE] = engine.pull(BASE, "b")
     engine.images[BASE] = old
     assert project.planned("--upgrade")["base"]["digest"] == engine.in_registry[BASE]
+
+
+def test_the_tag_and_the_context_come_from_one_reading_of_the_project(project, monkeypatch):
+    project.write(files={"data.txt": "large"}, **DATED)
+    hashed = []
+    file_identity = tree.file_identity
+
+    def noting(path):
+        hashed.append(path.name)
+        return file_identity(path)
+
+    monkeypatch.setattr(tree, "file_identity", noting)
+    project.immutable_tag()
+    assert hashed.count("data.txt") == 1

@@ -153,7 +153,9 @@ def planned_inputs(planned: Planned, progress: Progress) -> str:
     fetcher = Fetcher(order.settings, progress, planned.plan.lock.sources)
     base = planned.base.digest or planned.base.image.id
     lock = planned.plan.lock if _depends_on_the_lock(planned) else None
-    digest = inputs_digest(order.recipe, order.arch, base, fetcher, lock)
+    source = planned.plan.source
+    already_read = source if isinstance(source, Tree) and source.live else None
+    digest = inputs_digest(order.recipe, order.arch, base, fetcher, lock, already_read)
     if unforeseen := _unforeseen(planned.plan):
         return storage.digest(digest, unforeseen)
     return digest
@@ -195,18 +197,30 @@ def _unforeseen(plan: Plan) -> dict[str, str]:
     return found
 
 
-def inputs_digest(recipe: Recipe, arch: str, base: str, fetcher: Fetcher, lock: Lock | None) -> str:
+def inputs_digest(
+    recipe: Recipe,
+    arch: str,
+    base: str,
+    fetcher: Fetcher,
+    lock: Lock | None,
+    project: Tree | None = None,
+) -> str:
     """Hash all that goes into an image, on the base with the digest or id `base`.
 
     Paths count by their contents, so every checkout gives the same hash. Logins in addresses do
     not count, and with a lock neither do the host's indexes, so every machine does too.
+    `project` is the project's folder if a plan has already read it.
     """
     table = recipe.model_dump(mode="json", exclude=_NOT_OF_THE_IMAGE)
     assert recipe.source
     sources = [recipe.source, *recipe.components]
     entries = [table["source"], *table["components"]]
     for source, entry in zip(sources, entries, strict=True):
-        entry.update(dict.fromkeys(_ADDRESSES), content=_content(source, recipe, fetcher))
+        if project and source is recipe.source:
+            content: object = _project_content(project, source)
+        else:
+            content = _content(source, recipe, fetcher)
+        entry.update(dict.fromkeys(_ADDRESSES), content=content)
     if recipe.template:
         table["template"] = _file_digest(Path(recipe.template))
     for patch in table["patches"]:
@@ -237,13 +251,17 @@ def _content(source: Source, recipe: Recipe, fetcher: Fetcher) -> object:
         return _file_digest(payload)
     if source is not recipe.source:
         return payload.digest
+    return _project_content(project_tree(payload, recipe), source)
+
+
+def _project_content(project: Tree, source: Source) -> tuple[str, dict[str, str]]:
     # A manifest that git or Docker ignores is still read, and its mere presence changes the plan.
     manifests = {}
-    for folder in (payload.root, payload.root / source.subdirectory):
+    for folder in (project.root, project.root / source.subdirectory):
         for path in (folder / name for name in _MANIFEST_NAMES):
             if path.is_file():
-                manifests[os.path.relpath(path, payload.root)] = storage.file_digest(path)
-    return project_tree(payload, recipe).digest, manifests
+                manifests[os.path.relpath(path, project.root)] = storage.file_digest(path)
+    return project.digest, manifests
 
 
 def _file_digest(path: Path) -> str:
