@@ -2,6 +2,7 @@
 
 import difflib
 import json
+from pathlib import Path
 
 import pytest
 
@@ -96,6 +97,30 @@ def test_components_compile_for_the_arch_once(app, index, tmp_path):
     assert python(grown.tag, f"import small; {show}").startswith(stamp)
     grown.build(arch="gfx950")
     assert "for gfx950" in python(grown.tag, show)
+
+
+def test_each_package_of_a_project_is_built_with_its_own_tools_alone(app, index):
+    def package(name, tools):
+        seen = "import importlib.util as u; seen = bool(u.find_spec('helper'))\n"
+        note = f"open('{name}/saw.py', 'w').write(f'HELPER = {{seen}}')"
+        files = project_files(name, build_requires=tools, on_build=seen + note)
+        return {f"{name}/{path}": text for path, text in files.items()}
+
+    index.wheel("helper", "1.0")
+    names = ["plain", "helped", "also_helped"]
+    sources = {name: {"path": name, "editable": True} for name in names}
+    files = project_files("app", names, tool={"uv": {"sources": sources}})
+    files |= package("plain", []) | package("helped", ["helper"])
+    files |= package("also_helped", ["helper"])
+    project = app(files=files)
+    ran = project.build()
+    show = "import plain.saw as a, helped.saw as b, also_helped.saw as c"
+    assert python(project.tag, f"{show}; print(a.HELPER, b.HELPER, c.HELPER)") == "False True True"
+    log = Path(ran.json["images"][0]["log"]).read_text()
+    assert log.count("+ helper==1.0") == 1
+
+    failing = {"helped/on_build.py": "raise SystemExit('no compiler for helped')"}
+    assert "no compiler for helped" in app(files=files | failing).build(status=1).err
 
 
 def test_extension_that_ignores_the_arch_fails_and_is_named(app, tmp_path):

@@ -66,6 +66,7 @@ class Steps:
         ]
         self.seal = self._step("seal", "Sealing the image")
         self.seal.do("write", files=dict(seal_files))
+        self._tools_of = _shared_tools(plan)
         self.project_tools = self._project_tools()
         self.project = self._project()
 
@@ -221,11 +222,10 @@ class Steps:
 
     def _project_tools(self) -> Step | None:
         """The project's build requirements have a stage that an edit does not run again."""
-        names = list(self._plan.needs.local)
-        if not names or isinstance(self._plan.source, Path):
+        if not self._tools_of:
             return None
         step = self._step("project-tools", "Installing the project's build requirements")
-        for name in names:
+        for name in dict.fromkeys(self._tools_of.values()):
             step.install(self._plan.lock.builds[name].packages, f"{name}.txt", f"{TOOLS}/{name}")
         return step
 
@@ -247,7 +247,7 @@ class Steps:
                 "package": _for_the_probe(replace(package, version=None)),
                 "editable": True,
                 "source": root,
-                "tools": f"{MOUNTED}{TOOLS}/{name}",
+                "tools": f"{MOUNTED}{TOOLS}/{self._tools_of[name]}",
                 "output": f"{SCRATCH}/{name}",
             }
             for name, package in local.items()
@@ -259,6 +259,14 @@ class Steps:
         step.do("install_wheels", folders=[f"{SCRATCH}/{name}" for name in local])
         step.do("delete", paths=[SCRATCH])
         return step
+
+
+def _shared_tools(plan: Plan) -> dict[str, str]:
+    """Return, for each of the project's packages, the first one with the same build tools."""
+    if isinstance(plan.source, Path):
+        return {}
+    tools = {name: plan.lock.builds[name].packages for name in plan.needs.local}
+    return {name: next(first for first in tools if tools[first] == tools[name]) for name in tools}
 
 
 def _for_the_probe(package: Package) -> dict[str, object]:
