@@ -7,20 +7,12 @@ from tests.stacks.substitutes import is_reachable
 from tests.support.repositories import git
 
 STACKS = ["astraflow", "miles", "openrlhf", "skyrl", "slime", "trl", "verl", "vime"]
-#: It has no recipe.
-SLIME = ("https://github.com/THUDM/slime", "a6272da0d4f3d0a08520c99a2f3b4f6c887960dc")
-
-
-def address_and_commit(stack):
-    if stack == "slime":
-        return SLIME
-    target = load_target(stack)
-    source = target.for_arch(target.archs[0]).source
-    return source.git, source.rev
 
 
 def manifests(stack, folder):
-    url, commit = address_and_commit(stack)
+    target = load_target(stack)
+    source = target.for_arch(target.archs[0]).source
+    url, commit = source.git, source.rev
     if not is_reachable(url):
         pytest.skip(f"cannot reach {url}")
     git(folder, "init", "-q")
