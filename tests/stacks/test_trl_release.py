@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from rocmimg.probe.shared.catalogue import CHECKS, Phase
 from tests.standin import images
 from tests.standin.images import tag
 from tests.support.containers import (
@@ -48,7 +49,9 @@ def test_rendered_context_builds_with_plain_docker(tmp_path):
     execute(*command[:3], image := new_tag(), *command[4:])
     report = json.loads(shell(image, "cat /opt/rocmimg/reports/image-checks.json"))
     assert unpassed(report["checks"]) == {"kernel-data": "not-checked"}
-    assert len(report["checks"]) == 16
+    expected = [check.id for check in CHECKS if check.phase is Phase.IMAGE]
+    expected += ["gpu-imports", "hip-runtime"]  # what can be said of a GPU without one
+    assert sorted(row["id"] for row in report["checks"]) == sorted(expected)
 
 
 def test_same_recipe_builds_with_podman():
