@@ -29,7 +29,8 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0
-KillWait=5
+# On a busy machine a save, and then Podman's clean-up, can take more than five seconds.
+KillWait=15
 GresTypes=gpu
 NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.2 Port=16821 CPUs=4 Gres=gpu:{gpus}
 NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.3 Port=16822 CPUs=4 Gres=gpu:{gpus}
@@ -55,10 +56,11 @@ class Job:
         assert text in self.output
 
     def status(self):
-        """Wait for the job's end, and return the exit code that Slurm recorded."""
+        """Wait for the job's end, and return what Slurm recorded, as a shell would give it."""
         wait_until(self.is_over, "the job ends")
         shown = self.cluster.call("scontrol", "show", "job", self.id).out
-        return int(re.search(r" ExitCode=(\d+)", shown)[1])
+        code, signal = map(int, re.search(r" ExitCode=(\d+):(\d+)", shown).groups())
+        return 128 + signal if signal else code
 
     def processes(self):
         """The commands of all processes that have this job's id, in a container or outside."""
