@@ -169,6 +169,8 @@ def test_record_of_release_0_2_0_is_read(judged, tmp_path):
         ("raise ImportError('libcudart.so.12: cannot open shared object file')", "NVIDIA's"),
         ("raise ImportError('x.so: undefined symbol: y')", "Build it as a component"),
         ("raise ValueError('no')", "trainer 1.0 itself raises this"),
+        ("import json; json.loads('')", "(raised in trainer 1.0). trainer 1.0 itself raises this"),
+        ("import subprocess; subprocess.check_call('false')", "trainer 1.0 itself raises this"),
     ],
 )
 def test_advice_fits_the_cause(judged, trainer, advice):

@@ -8,7 +8,7 @@ import re
 from ..shared.check_model import Expected, top_level
 from ..shared.dists import Dist, canonical
 from ..shared.evidence import library_stem
-from .suspects import owner_of, provider_of
+from .suspects import provider_of, raiser_of
 
 _NO_MODULE = re.compile(r"No module named '([\w.]+)'")
 _NO_NAME = re.compile(
@@ -20,7 +20,7 @@ _NO_SYMBOL = re.compile(r"undefined symbol|version `.*' not found")
 
 def next_step(error: str, files: list[str], expected: Expected) -> str:
     """`files` are those that the error passed through, the outermost first."""
-    raiser = owner_of(files[-1]) if files else None
+    raiser = raiser_of(files)
     if raiser and raiser.name in (expected.project or ()):
         raiser = None
     if "empty namespace package" in error:

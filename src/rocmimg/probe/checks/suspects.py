@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import json
 import re
+import sysconfig
 from collections.abc import Sequence
 
 from ..shared.check_model import Expected, first_few, top_level
@@ -24,6 +25,17 @@ def _owners() -> dict[str, Dist]:
 def owner_of(path: str) -> Dist | None:
     """Return the distribution that a file belongs to."""
     return _owners().get(path)
+
+
+def raiser_of(files: Sequence[str]) -> Dist | None:
+    """Return the distribution that an error came from, given its files, the outermost first.
+
+    What Python's own library raises, as `subprocess` does, comes from whoever called it.
+    """
+    for path in reversed(files):
+        if (owner := owner_of(path)) or not path.startswith(sysconfig.get_path("stdlib") + "/"):
+            return owner
+    return None
 
 
 def provider_of(name: str) -> Dist | None:

@@ -20,7 +20,7 @@ from ..shared.targets import ProbeRules
 from .advice import next_step
 from .binaries import why_cuda_only
 from .process import ChildExit
-from .suspects import owner_of, what_changed
+from .suspects import owner_of, raiser_of, what_changed
 
 TRACEBACK = "Traceback (most recent call last):"
 #: Stands between an error and the one that was raised `from` it.
@@ -209,7 +209,7 @@ def judge(
 ) -> Verdict:
     """Judge the failure of a module, or with None that of a program."""
     cause = failure.error
-    if failure.files and (owner := owner_of(failure.files[-1])):
+    if owner := raiser_of(failure.files):
         cause += f" (raised in {owner})"
 
     if origin := _inherited_from(module, failure, base):
