@@ -43,8 +43,9 @@ def judged(tmp_path, monkeypatch):
         expected.has_gpu = options.pop("has_gpu", False)
         if command := options.pop("command", None):
             return rehearsal._judge(run_program(["bash", "-c", command], 60), expected)
-        failures = Importer(expected).alone([name]).failures
-        return imports.judge_imports([name], failures, expected, **options)
+        names = name.split()
+        failures = Importer(expected).alone(names).failures
+        return imports.judge_imports(names, failures, expected, **options)
 
     return run
 
@@ -175,3 +176,11 @@ def test_record_of_release_0_2_0_is_read(judged, tmp_path):
 )
 def test_advice_fits_the_cause(judged, trainer, advice):
     assert advice in judged("", trainer).detail
+
+
+def test_advice_is_for_what_the_build_brought_and_not_for_the_bases_own_failure(judged):
+    result = judged(OWN_WORDS, "import absent", name="kernels trainer", are_needed=False)
+    causes, advice = result.detail.split("(raised in trainer 1.0). ")
+    assert "as in the base" in causes
+    assert advice.startswith("Nothing installs absent")
+    assert "kernels" not in advice

@@ -255,7 +255,8 @@ def summarise(verdicts: Mapping[str, Verdict], expected: Expected, fix: str = ""
     elif all(verdict.inherited_from for verdict in worst):
         fix = "The build did not cause that. Add what it lacks, or take another base."
     elif not fix:
-        steps = [next_step(it.failure.error, it.failure.files, expected) for it in worst]
+        new = [verdict.failure for verdict in worst if not verdict.inherited_from]
+        steps = [next_step(failure.error, failure.files, expected) for failure in new]
         fix = " ".join(list(dict.fromkeys(steps))[:MOST_NEXT_STEPS])
     for_gpu = [name for name, verdict in verdicts.items() if verdict.status is Status.NOT_CHECKED]
     detail = f"{first_few(problems, separator='; ')}. {fix}"
