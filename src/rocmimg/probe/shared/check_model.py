@@ -148,7 +148,8 @@ def first_few(items: Iterable[object], limit: int = 5, separator: str = ", ") ->
     texts = [str(item) for item in items]
     joined = separator.join(texts[:limit])
     if len(texts) > limit:
-        return f"{joined} and {len(texts) - limit} more"
+        # After whole clauses, a bare "and" would seem to belong to the last one.
+        return f"{joined}{separator.removeprefix(',')}and {len(texts) - limit} more"
     return joined
 
 
