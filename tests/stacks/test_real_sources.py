@@ -1,9 +1,11 @@
 """Each built-in recipe from its own git commit, on a stand-in with real vLLM or SGLang Python."""
 
+import re
 import shlex
 from types import SimpleNamespace
 
 import pytest
+from packaging.requirements import Requirement
 
 from rocmimg.probe.shared.masks import HIP, ROCR
 from rocmimg.recipe.load import load_target
@@ -135,6 +137,11 @@ class Stack:
         row = built.checks["reached-imports"]
         assert "does not apply" not in row["detail"]
         assert len(row["detail"]) < 700
+
+    def test_what_the_recipe_itself_adds_imports(self, built):
+        detail = built.checks["dependency-imports"]["detail"]
+        added = {Requirement(line).name for line in (*built.recipe.add, *built.recipe.no_deps)}
+        assert not added & set(re.findall(r"raised in (\S+) ", detail)), detail
 
     def test_rehearsal_gets_as_far_as_a_cpu_allows(self, built):
         status, words = self.rehearsal
