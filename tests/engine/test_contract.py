@@ -285,8 +285,10 @@ open("/left-behind", "w")
 print("rehearsed")
 """
     with with_recipe_keys(shop, rehearsal={"command": f"python -c {shlex.quote(script)}"}):
-        image = shop.build("-t", tag := new_tag())
+        ran = shop.rocmimg("build", "-t", tag := new_tag())
+    (image,) = ran.json["images"]
     assert {"id": "rehearsal", "status": "passed", "detail": "rehearsed"} in image["checks"]
+    assert ran.err.count("] Rehearsing\n") == 1
     assert "rehearsal" not in user.inspect(tag)["Config"]["Labels"]["io.rocmimg.not-checked"]
     user.call("run", "--rm", "--network=none", tag, "test", "!", "-e", "/left-behind")
 

@@ -22,13 +22,18 @@ def command_succeeds(expected: Expected) -> Result:
     """Run the rehearsal, unless a GPU or a network would make it prove something else."""
     if not expected.rehearsal:
         return does_not_apply("no recipe has given a rehearsal")
-    if os.path.exists(GPU_DEVICE) or _has_network():
+    if not can_run_here():
         detail = "it needs a container with no GPU and no network, which `rocmimg verify` makes"
         return Result(Status.NOT_CHECKED, detail)
     command = ["bash", "-euo", "pipefail", "-c", expected.rehearsal]
     folders = filter(None, [os.environ.get("PYTHONPATH"), str(HELPERS)])
     variables = {"PYTHONPATH": os.pathsep.join(folders), "HF_HUB_OFFLINE": "1"}
     return _judge(run_program(command, expected.rehearsal_timeout, variables), expected)
+
+
+def can_run_here() -> bool:
+    """Tell whether this container has neither a GPU nor a network."""
+    return not os.path.exists(GPU_DEVICE) and not _has_network()
 
 
 def _has_network() -> bool:

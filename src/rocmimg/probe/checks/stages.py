@@ -10,7 +10,7 @@ from ..sbom import bill_of_materials
 from ..shared.catalogue import CHECKS, REACHED_IMPORTS, Phase
 from ..shared.check_model import Expected, Result
 from ..shared.protocol import EARLIER, FINDINGS, IMAGE_STATE, NAMES, SBOM_FILE, STEP_MARK, TRIED
-from . import base, memory, reached
+from . import base, memory, reached, rehearsal
 from .imports import FOREIGN_IMPORTS_FILE
 from .runner import ReportJson, as_report, catalogue, run_checks
 
@@ -27,7 +27,8 @@ TITLES = {
 
 def run_stage(home: Path, expected: Expected, stage: str, reports: Path) -> ReportJson:
     """Run one stage, and return its report. What goes into the image is left in `reports`."""
-    print(STEP_MARK + TITLES[stage], flush=True)
+    if stage != Phase.REHEARSAL or rehearsal.can_run_here():  # or else a later run rehearses
+        print(STEP_MARK + TITLES[stage], flush=True)
     reports.mkdir(parents=True, exist_ok=True)
     expected.reports = str(IMAGE_STATE / "reports")
     if stage == "base":  # it has a row only if the build is sure to fail
