@@ -39,8 +39,9 @@ _READ_BYTES = 1 << 16
 _TERMINAL_ROWS = 500
 _TERMINAL_COLUMNS = 160
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LINE_END = re.compile(rb"\n")
 #: A progress bar ends its line with a carriage return alone.
-_LINE_END = re.compile(rb"[\r\n]")
+_LINE_OR_BAR_END = re.compile(rb"[\r\n]")
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,9 @@ def stream(
     """Run a program, hand over each line of both its outputs as it comes, and return the status."""
     with _started(command, env=env, stderr=subprocess.STDOUT, stop=stop) as child:
         assert child.stdout
-        for line in child.stdout:
-            on_line(redact(line.decode("utf-8", "replace").rstrip()))
+        for line in _lines_and_pauses(child.stdout, child, _LINE_END):
+            if line is not None:
+                on_line(redact(line.decode("utf-8", "replace").rstrip()))
         return child.wait()
 
 
@@ -187,7 +189,8 @@ def watch(
         with _started(command, env=env, cwd=cwd, stdout=stdout, stderr=writer) as child:
             childs_end.close()
             deadline = time.monotonic() + silence
-            for line in _lines_and_pauses(our_end, child):
+            for data in _lines_and_pauses(our_end, child, _LINE_OR_BAR_END):
+                line = _plain_text(data or b"")
                 # A progress bar that is only drawn again is no progress.
                 if line and line not in recent:
                     recent.append(line)
@@ -208,30 +211,36 @@ def _open_terminal() -> tuple[int, int]:
     return reader, writer
 
 
-def _lines_and_pauses(output: IO[bytes], child: subprocess.Popen[bytes]) -> Iterator[str]:
-    """Yield the child's lines as plain text, and "" for each short pause, until the child ends."""
+def _lines_and_pauses(
+    output: IO[bytes], child: subprocess.Popen[bytes], line_end: re.Pattern[bytes]
+) -> Iterator[bytes | None]:
+    """Yield the child's lines, and None for each short pause, until the child ends.
+
+    No wait is longer than that, since Python sits on a signal that comes just before a wait.
+    """
     unfinished = b""
     is_open = True
     with selectors.DefaultSelector() as selector:
         selector.register(output, selectors.EVENT_READ)
         while is_open:
+            # Ask the child itself: ssh may leave a process behind that keeps the output open.
+            is_open = child.poll() is None
             if not selector.select(_PAUSE_SECONDS):
-                # Ask the child itself: ssh may leave a process behind that keeps the output open.
-                is_open = child.poll() is None
-                yield ""
+                yield None
                 continue
             try:
-                data = output.read(_READ_BYTES)
+                data = os.read(output.fileno(), _READ_BYTES)
             except OSError:  # how a terminal says that it was closed
                 data = b""
             is_open = bool(data)
-            *lines, unfinished = _LINE_END.split(unfinished + data)
-            yield from map(_plain_text, lines)
-    yield _plain_text(unfinished)
+            *lines, unfinished = line_end.split(unfinished + data)
+            yield from lines
+    if unfinished:
+        yield unfinished
     while child.poll() is None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(_PAUSE_SECONDS)
-        yield ""
+        yield None
 
 
 def _plain_text(line: bytes) -> str:
