@@ -12,7 +12,7 @@ import tomlkit
 from uv import find_uv_bin
 
 from benchmarks.stacks import ONLINE, TRUST
-from benchmarks.timing import ROCMIMG, build_by_hand, is_private_engine, row, timed
+from benchmarks.timing import ROCMIMG, build_by_hand, is_private_engine, quiet_registry, row, timed
 from rocmimg.build.job import Job
 from rocmimg.build.options import Options
 from rocmimg.recipe.load import load_target
@@ -21,7 +21,6 @@ from tests.standin import images, rocm
 from tests.support import containers
 from tests.support.containers import derive, docker, new_tag, only, shell
 from tests.support.packages import write_files
-from tests.support.registry import real_registry
 from tests.support.system import say
 
 NAME = "causal-conv1d"
@@ -132,7 +131,7 @@ def measure(folder):
         row(f"compiles when {what} changes", ours(*only())[1], "at first", first.result()[1], 0, "")
     del recipe["add"], recipe["apt-runtime"]
 
-    with real_registry(folder / "registry") as registry:
+    with quiet_registry(folder / "registry") as registry:
         _share(folder / "ours/project", base, folder / "first", store := f"{registry}/wheels")
         docker("rmi", *made.values())
         if is_private_engine():

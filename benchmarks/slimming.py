@@ -1,14 +1,12 @@
 """Slimming beside the engine's own export and import, and what it does to a push and a pull."""
 
-import contextlib
-import io
 import json
 import os
 import time
 
+from benchmarks.timing import quiet_registry
 from tests.standin import rocm
 from tests.support.containers import ROCMIMG, derive, docker, execute, new_tag
-from tests.support.registry import real_registry
 
 ARCH = "gfx942"
 
@@ -42,8 +40,7 @@ def measure(folder):
     results["slim"] = _seconds(*ROCMIMG, "slim", base, f"--arch={ARCH}", "-t", slim := new_tag())
     for kind, image in (("full", flat), ("slim", slim)):
         store = folder / f"registry-{os.urandom(3).hex()}"
-        # The registry prints its log when it stops, which would land in the table.
-        with contextlib.redirect_stdout(io.StringIO()), real_registry(store) as registry:
+        with quiet_registry(store) as registry:
             for what, value in _push_and_pull(image, f"{registry}/{kind}", store).items():
                 results[f"{kind} {what}"] = value
     docker("rmi", base)

@@ -1,11 +1,14 @@
 """What the benchmarks share: running a command against the clock, and a row of the table."""
 
+import contextlib
+import io
 import statistics
 import sys
 import time
 from pathlib import Path
 
 from tests.support.containers import CA_BUNDLE, docker, execute
+from tests.support.registry import real_registry
 from tests.support.system import HOME
 
 ROCMIMG = Path(sys.executable).with_name("rocmimg")
@@ -40,3 +43,10 @@ def row(measure, ours, other, theirs, limit=None, unit="s"):
     print(
         f"| {measure} | {ours:.2f} {unit} | {other}: {theirs:.2f} {unit} | {target} |", flush=True
     )
+
+
+@contextlib.contextmanager
+def quiet_registry(folder):
+    """A registry prints its log when it stops, which would land in the table."""
+    with contextlib.redirect_stdout(io.StringIO()), real_registry(folder) as registry:
+        yield registry
